@@ -14,8 +14,10 @@ ROWS = [
     "optim checkpoint summary data linear",
     "gradients",
     "kernels formats schedules hook",
-    "storage _variables",
-    "errors _arguments __version__",
+    "storage _variables _rng _farmhash",
+    "_compat _jit",
+    "_kernel_cache",
+    "errors _arguments _messages _moved __version__",
 ]
 DEPTH = {name: depth for depth, row in enumerate(ROWS) for name in row.split()}
 

@@ -2,9 +2,11 @@
 
 import math
 import numbers
+import os
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
+PathLike: TypeAlias = str | os.PathLike[str]
 _T = TypeVar("_T")
 
 
@@ -35,6 +37,13 @@ def number(
     )
     allowed = f"a {'finite ' if finite else ''}number {bounds}".rstrip()
     raise (TypeError if result is None else ValueError)(f"{name} must be {allowed}, got {value!r}")
+
+
+def as_text(name: str, value: object) -> str:
+    """A path as it was typed: a Path would drop the "/" that a prefix may end in."""
+    if not isinstance(value, str | bytes | os.PathLike):
+        raise TypeError(f"{name} must be a path, got {value!r}")
+    return os.path.expanduser(os.fsdecode(value))
 
 
 def integer(name: str, value: object, *, at_least: int = 0) -> int:

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 import torch
 
+from stepwell._farmhash import fingerprint64
 from stepwell.data import Ragged, Vocabulary, hash_buckets, hash_cross
 from stepwell.errors import DataError
-from stepwell.kernels.farmhash import fingerprint64
 from tests.oracle import record_features as oracle
 from tests.oracle.record_features import CITY, IDS, LARGEST, PAIRS, TAGS
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler, get_worker_info
 
-from stepwell.data import _generators
+from stepwell._rng import state as rng
 from stepwell.data._feed import END, Feed
 
 
@@ -182,12 +182,12 @@ def plain(tree):
 
 
 def save(feed):
-    return plain((feed.state_dict(), _generators.to_state(_generators.capture())))
+    return plain((feed.state_dict(), rng.to_state(rng.capture())))
 
 
 def load(feed, saved):
     feed.load_state_dict(saved[0])
-    _generators.restore(saved[1])
+    rng.restore(saved[1])
     return feed
 
 

@@ -10,15 +10,15 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 
-from stepwell.distributed import _heartbeat
-from stepwell.distributed import _store as shared_store
+from stepwell.distributed._health import heartbeat
+from stepwell.distributed._saving import store as shared_store
 from tests.session import processes
 
 PATIENCE = 120
 
 
 def hurry_roll_calls():
-    _heartbeat._LONGEST_INTERVAL, _heartbeat._SHORTEST_WINDOW = 0.1, 0.8
+    heartbeat._LONGEST_INTERVAL, heartbeat._SHORTEST_WINDOW = 0.1, 0.8
     shared_store._GRACE_SECONDS = 0.5
 
 

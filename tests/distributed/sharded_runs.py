@@ -11,8 +11,8 @@ from torch.distributed.tensor import DTensor
 
 import stepwell as sw
 from stepwell.checkpoint._store import Store
-from stepwell.distributed._store import SharedStore
-from stepwell.distributed._team import team
+from stepwell.distributed._control_group import team
+from stepwell.distributed._saving.store import SharedStore
 from stepwell.session._state import RunState
 
 

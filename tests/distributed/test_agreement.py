@@ -18,7 +18,7 @@ from torch.nn import functional
 from torch.utils.data import DataLoader
 
 import stepwell as sw
-from stepwell.distributed._team import Team
+from stepwell.distributed._control_group import Team
 from stepwell.errors import CheckpointError, ClusterError, NonFiniteError
 from tests.distributed import ranks
 from tests.helpers import assert_same_bits

@@ -4,7 +4,7 @@ import socket
 import pytest
 
 from stepwell import distributed, v1
-from stepwell.distributed import _placing
+from stepwell.distributed._launch import placement
 from stepwell.errors import ClusterError
 from tests.oracle import ANSWERS
 from tests.oracle.cluster_cases import CLUSTERS, answers
@@ -42,7 +42,7 @@ def test_a_server_def_keeps_the_settings_that_it_does_not_know():
 )
 def test_tf_config_gives_a_place(monkeypatch, cluster, task, expected):
     monkeypatch.setenv("TF_CONFIG", json.dumps(dict(cluster=cluster, task=task)))
-    place = _placing.from_tf_config()
+    place = placement.from_tf_config()
     assert (place.job, place.task, place.is_chief) == expected
 
 
@@ -64,12 +64,12 @@ def test_tf_config_gives_a_place(monkeypatch, cluster, task, expected):
 def test_a_faulty_tf_config_is_explained(monkeypatch, config, complaint):
     monkeypatch.setenv("TF_CONFIG", config if isinstance(config, str) else json.dumps(config))
     with pytest.raises(ValueError, match=f"TF_CONFIG cannot be used.*{complaint}"):
-        _placing.from_tf_config()
+        placement.from_tf_config()
 
 
 def test_addresses_and_interfaces():
-    assert _placing.host_and_port("[::1]:80") == ("::1", 80)
+    assert placement.host_and_port("[::1]:80") == ("::1", 80)
     loopback = socket.if_indextoname(1)
-    assert {_placing.interface_for(host) for host in ("localhost", "127.0.1.1")} == {loopback}
+    assert {placement.interface_for(host) for host in ("localhost", "127.0.1.1")} == {loopback}
     with pytest.raises(ClusterError, match=r"no way to the host 'a\.\.b'"):
-        _placing.interface_for("a..b")
+        placement.interface_for("a..b")

@@ -9,7 +9,7 @@ import psutil
 import pytest
 import torch
 
-from stepwell.distributed import _launching
+from stepwell.distributed._launch import launcher as launching
 from tests.session import processes
 
 PRELUDE = """
@@ -27,8 +27,8 @@ def launch(folder, code, workers, restarts, threads=None):
     os.environ.pop("OMP_NUM_THREADS", None)
     os.environ.update({"OMP_NUM_THREADS": threads} if threads else {})
     torch.set_num_threads(7)
-    _launching._SECONDS_TO_EXPLAIN = 0.3
-    return _launching.run_python(["-S", "-c", PRELUDE + code], workers, restarts=restarts)
+    launching._SECONDS_TO_EXPLAIN = 0.3
+    return launching.run_python(["-S", "-c", PRELUDE + code], workers, restarts=restarts)
 
 
 def status(folder, code, workers=2, restarts=0, **options):

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from stepwell import distributed
-from stepwell.distributed import _heartbeat, _roll_call
+from stepwell.distributed._health import failure_detection, heartbeat
 from stepwell.errors import ClusterError
 from tests.distributed import ranks, servers
 from tests.session import processes
@@ -19,14 +19,14 @@ from tests.session import processes
 
 def wait_without(absent, fate):
     """The last message of each rank. A short deadline starts only once all are here."""
-    _roll_call.start_heartbeat()
-    _roll_call.start_heartbeat()
-    _roll_call.note_progress(7)
-    assert _roll_call.timeout() == 50
+    failure_detection.start_heartbeat()
+    failure_detection.start_heartbeat()
+    failure_detection.note_progress(7)
+    assert failure_detection.timeout() == 50
     for harmless in (ValueError("gloo/a.cc"), RuntimeError("shapes differ"), KeyboardInterrupt()):
-        assert _roll_call.explanation("nothing", harmless) is None
-    beats = _roll_call._heartbeat._beats
-    while _roll_call._heartbeat._beats < beats + 2:  # for a report of the step
+        assert failure_detection.explanation("nothing", harmless) is None
+    beats = failure_detection._heartbeat._beats
+    while failure_detection._heartbeat._beats < beats + 2:  # for a report of the step
         time.sleep(0.02)
     dist.barrier()
     if dist.get_rank() == absent:
@@ -34,9 +34,9 @@ def wait_without(absent, fate):
             os.kill(os.getpid(), signal.SIGKILL)
         if fate == "ends":
             return atexit._run_exitfuncs()
-        while not _roll_call._heartbeat._notice:
+        while not failure_detection._heartbeat._notice:
             time.sleep(0.05)
-    with pytest.raises(ClusterError) as caught, _roll_call.explained("the sum"):
+    with pytest.raises(ClusterError) as caught, failure_detection.explained("the sum"):
         dist.group.WORLD.allreduce([torch.ones(9)], timeout=datetime.timedelta(seconds=1)).wait()
     assert isinstance(caught.value.__cause__, RuntimeError)
     return str(caught.value)
@@ -65,7 +65,7 @@ def lose_the_chief(cluster, task, fate):
     distributed.init(cluster, task=task, backend="gloo", timeout=60)
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
     loss = model(torch.ones(2)).sum()
-    while not _roll_call._heartbeat._chief:
+    while not failure_detection._heartbeat._chief:
         time.sleep(0.05)
     dist.barrier()
     if task == 0:
@@ -74,7 +74,7 @@ def lose_the_chief(cluster, task, fate):
     dist.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=2))
     with pytest.raises(RuntimeError) as caught:
         loss.backward()
-    return str(_roll_call.explanation("step 1", caught.value))
+    return str(failure_detection.explanation("step 1", caught.value))
 
 
 def test_the_rank_that_holds_the_store_is_named_too(tmp_path):
@@ -102,7 +102,7 @@ def report(beats, state="running", waiting_for=None):
 
 def test_the_likeliest_kind_is_blamed_and_a_crowd_is_counted():
     def verdict(*after):
-        return _heartbeat._judge([report(1)] * len(after), after)
+        return heartbeat._judge([report(1)] * len(after), after)
 
     failed, busy, waiting = report(1, "failed"), report(2), report(2, waiting_for="a save")
     assert verdict(failed, busy, waiting, {}) == "Missing: rank 3, which has never reported."
@@ -113,6 +113,6 @@ def test_the_likeliest_kind_is_blamed_and_a_crowd_is_counted():
 
 
 def test_without_a_group_nothing_is_explained():
-    _roll_call.start_heartbeat()
-    with pytest.raises(dist.DistError), _roll_call.explained("nothing"):
+    failure_detection.start_heartbeat()
+    with pytest.raises(dist.DistError), failure_detection.explained("nothing"):
         raise dist.DistError("as it was")

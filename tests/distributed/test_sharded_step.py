@@ -9,7 +9,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.testing import assert_close
 
 import stepwell as sw
-from stepwell.distributed._replicas import Replicas
+from stepwell.distributed._gradients.replicas import Replicas
 from tests.distributed import ranks
 from tests.distributed.models import (
     Net,

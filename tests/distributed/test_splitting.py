@@ -14,10 +14,11 @@ from torch.utils.data import (
     WeightedRandomSampler,
 )
 
-from stepwell.data import TFRecordDataset, TFRecordWriter, _generators
+from stepwell._rng import state as rng
+from stepwell.data import TFRecordDataset, TFRecordWriter
 from stepwell.data._feed import END, Feed
 from stepwell.distributed import split, total
-from stepwell.distributed._splitting import part_of
+from stepwell.distributed._data.splitting import part_of
 from stepwell.errors import ClusterError
 from tests.distributed import ranks
 
@@ -127,11 +128,11 @@ def fed(data, epochs, state=None, most=None):
     feed, batches = Feed(data, epochs, resumable=True), []
     if state is not None:
         feed.load_state_dict(state[0])
-        _generators.restore(state[1])
+        rng.restore(state[1])
     while len(batches) != most and (batch := feed.next()) is not END:
         batches.append(batch)
         torch.rand(1 + dist.get_rank())  # as dropout would
-    state = feed.state_dict(), _generators.to_state(_generators.capture())
+    state = feed.state_dict(), rng.to_state(rng.capture())
     feed.close()
     return listed(batches), state
 

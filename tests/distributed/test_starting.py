@@ -10,7 +10,9 @@ import torch
 import torch.distributed as dist
 
 from stepwell import distributed
-from stepwell.distributed import _meeting, _roll_call, _seats
+from stepwell.distributed._health import failure_detection
+from stepwell.distributed._launch import environment as rank_environment
+from stepwell.distributed._launch import rendezvous
 from stepwell.errors import ClusterError
 from tests.session import processes
 
@@ -63,7 +65,7 @@ def join(variables, options, errors):
     dist.all_reduce(total, group=dist.new_group(backend="gloo"))
     sockets = psutil.Process().net_connections()
     assert {each.laddr.ip for each in sockets if each.status == "LISTEN"} == {"127.0.0.1"}
-    assert _roll_call.timeout() == 60
+    assert failure_detection.timeout() == 60
     facts = distributed.rank(), distributed.world_size(), distributed.is_chief(), int(total)
     atexit._run_exitfuncs()  # which multiprocessing leaves out
     assert not dist.is_initialized()
@@ -99,7 +101,7 @@ def test_ranks_meet_however_each_was_told_and_listen_only_on_loopback(tmp_path, 
 
 
 def test_a_launchers_store_serves_again_whatever_the_counts_of_restarts(tmp_path):
-    store = _meeting.serve("127.0.0.1", 0)
+    store = rendezvous.serve("127.0.0.1", 0)
     for counts in [(0, 0), (0, 1)]:
         ranks = [
             torchrun(rank, 2, store.port, TORCHELASTIC_RESTART_COUNT=count)
@@ -128,7 +130,7 @@ def test_a_missing_chief_and_a_port_in_use_are_named(environment, port):
         distributed.init(workers(port, 2), task=1, timeout=0.2)
     with socket.create_server(("127.0.0.1", port)), pytest.raises(ClusterError, match="that port"):
         distributed.init(workers(port, 2), task=0, timeout=0.2)
-    store = _meeting.serve("127.0.0.1", 0)
+    store = rendezvous.serve("127.0.0.1", 0)
     environment(torchrun(1, 2, store.port, TORCHELASTIC_USE_AGENT_STORE=True))
     with pytest.raises(ClusterError, match="rank 0 had not arrived"):
         distributed.init(timeout=0.2)
@@ -176,20 +178,20 @@ def test_mistakes_are_named_before_any_waiting(environment, variables, options, 
 
 def test_seats_on_several_machines(environment):
     cluster = {"worker": ["b:1", "a:2", "b:3"], "master": ["a:4"]}
-    seats = [_seats.find(cluster, "worker", task)[:5] for task in range(3)]
+    seats = [rank_environment.find(cluster, "worker", task)[:5] for task in range(3)]
     assert seats == [(1, 4, 0, "a", 4), (2, 4, 1, "a", 4), (3, 4, 1, "a", 4)]
     environment(srun(5, 8, "gpu[09-10],cpu3", SLURM_LOCALID=1))
-    assert _seats.find(None, None, None)[:5] == (5, 8, 1, "gpu09", 27002)
+    assert rank_environment.find(None, None, None)[:5] == (5, 8, 1, "gpu09", 27002)
     environment(torchrun(2, 3, 77))
-    assert _seats.find(None, None, None)[:5] == (2, 3, 2, "localhost", 77)
-    assert _seats.expand_nodes("r[1-2]n[08,10].x,b") == [
+    assert rank_environment.find(None, None, None)[:5] == (2, 3, 2, "localhost", 77)
+    assert rank_environment.expand_nodes("r[1-2]n[08,10].x,b") == [
         *("r1n08.x", "r1n10.x", "r2n08.x", "r2n10.x", "b")
     ]
 
 
 def test_a_machine_that_knows_its_own_name_as_loopback_listens_towards_the_others(monkeypatch):
     routes = {"here": "127.0.1.1", "localhost": "127.0.0.1", "there": "192.0.2.1"}
-    monkeypatch.setattr(_meeting._placing, "address_for", routes.get)
+    monkeypatch.setattr(rendezvous.placement, "address_for", routes.get)
     for other, expected in [("there", "192.0.2.1"), ("localhost", "127.0.1.1")]:
-        seat = _seats.find({"worker": ["here:1", f"{other}:2"]}, "worker", 0)
-        assert _meeting._Arrival(seat, None, 1)._own_address() == expected
+        seat = rank_environment.find({"worker": ["here:1", f"{other}:2"]}, "worker", 0)
+        assert rendezvous._Arrival(seat, None, 1)._own_address() == expected

@@ -15,8 +15,8 @@ from torch.distributed.tensor import DTensor, Partial, Shard, distribute_tensor
 
 from stepwell.checkpoint import _manifest, _shards
 from stepwell.checkpoint._folder import Folder
-from stepwell.distributed import _store
-from stepwell.distributed._team import team
+from stepwell.distributed._control_group import team
+from stepwell.distributed._saving import store as shared_store
 from stepwell.errors import CheckpointError, ClusterError
 from tests.checkpoint import runs
 from tests.checkpoint.disks import FullDisk, Watched
@@ -76,7 +76,11 @@ def saves_are_pruned_and_leave_nothing_behind(folder, rank):
 @case
 def a_folder_that_is_not_shared_is_refused(folder, rank):
     refusal = pytest.raises(CheckpointError, match="not the same folder on rank 2 as on rank 0")
-    with mock.patch.object(_store, "_VISIBLE_SECONDS", 0), refusal, opened(folder / str(rank // 2)):
+    with (
+        mock.patch.object(shared_store, "_VISIBLE_SECONDS", 0),
+        refusal,
+        opened(folder / str(rank // 2)),
+    ):
         pass
     with opened(folder / "0"):  # it was unlocked
         assert rank or runs.names(folder / "0") == []
@@ -91,7 +95,7 @@ def a_second_run_is_refused_on_all_ranks(folder, rank):
 @case
 def tensorflows_format_is_refused(folder, rank):
     with pytest.raises(CheckpointError, match="3 ranks cannot be saved in TensorFlow's format"):
-        _store.store_for(folder, team(), in_tensorflows_format=True)
+        shared_store.store_for(folder, team(), in_tensorflows_format=True)
 
 
 @case
@@ -183,7 +187,7 @@ def a_missing_rank_is_named_and_its_late_files_are_not_used(folder, rank):
 
 @case
 def a_run_that_has_lost_a_rank_does_not_wait_out_its_save(folder, rank):
-    with mock.patch.object(_store, "_GRACE_SECONDS", 0), contextlib.ExitStack() as stack:
+    with mock.patch.object(shared_store, "_GRACE_SECONDS", 0), contextlib.ExitStack() as stack:
         if rank == 0:
             stack.enter_context(pytest.raises(ClusterError, match=r"^lost\nRanks 1, 2 did not"))
         store = stack.enter_context(opened(folder))

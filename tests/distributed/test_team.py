@@ -1,6 +1,6 @@
 import pytest
 
-from stepwell.distributed._team import team
+from stepwell.distributed._control_group import team
 from stepwell.errors import ClusterError
 from tests.distributed import ranks
 

@@ -7,8 +7,9 @@ import pytest
 import torch
 
 import stepwell as sw
+from stepwell import _kernel_cache as cache
 from stepwell.kernels import reference
-from stepwell.kernels.cpu import cache, compiler, surveyor, threads
+from stepwell.kernels.cpu import compiler, surveyor, threads
 from tests.helpers import assert_same_bits, run_python
 from tests.optim.cases import RECIPE, awkward_parameters, everything, plain_parameters, train
 

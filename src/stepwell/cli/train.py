@@ -96,7 +96,7 @@ def train(
 
 
 def _launch(words: list[str], workers: int, restarts: int) -> None:
-    from stepwell.distributed._launching import launch
+    from stepwell.distributed._launch.launcher import launch
 
     with plain_messages():
         status = launch(["train", *words], workers, restarts=restarts)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from stepwell.data import _generators
+from stepwell._rng import state as rng
 from stepwell.data._choice import source_for
 from stepwell.data._sources import Anchor, SequenceSource
 from stepwell.errors import StepwellError
@@ -35,7 +35,7 @@ class Feed:
         self._position = 0  # batches drawn in the pass after those
         self._anchor: Anchor = {}  # the generators as that pass began
         self._failed = False  # whether the last fetch raised
-        self._mark: tuple[tuple[Any, ...], _generators.Snapshot | None] | None = None
+        self._mark: tuple[tuple[Any, ...], rng.Snapshot | None] | None = None
         self._length_is_wrong = False
         self._ranks = 1
         self.returned = False  # whether the next batch is one that was given back
@@ -132,13 +132,13 @@ class Feed:
 
     def mark(self, *, generators: bool = True) -> None:
         """Remember this moment for `marked_state`, cheaply: without `generators`, more so."""
-        self._mark = self._place(), _generators.capture() if generators else None
+        self._mark = self._place(), rng.capture() if generators else None
 
     def marked_state(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """The state of the feed, and of the global generators, as they were at the last mark."""
         place, snapshot = self._mark or (None, None)
         state = self.state_dict() if place is None else self._to_state(place)
-        return state, _generators.to_state(snapshot or _generators.capture())
+        return state, rng.to_state(snapshot or rng.capture())
 
     def restart(self) -> None:
         """Have new workers go on from the last batch consumed."""

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, DistributedSampler
 
-from stepwell.data import _generators
+from stepwell._rng import state as rng
 from stepwell.data._records._dataset import TFRecordDataset
 
 _MOST_OBJECTS = 2_000
@@ -51,7 +51,7 @@ class Parts:
                 self._records.append(value)
             elif isinstance(value, random.SystemRandom):
                 self.unsavable.append(path)
-            elif isinstance(value, _generators.KINDS) and value is not torch.default_generator:
+            elif isinstance(value, rng.KINDS) and value is not torch.default_generator:
                 self._places[path] = holder, key
         self._epoch_setters = _epoch_setters(root, self.loaders)
 
@@ -91,8 +91,8 @@ class Parts:
                 value = holder[key]
             except LookupError:
                 continue
-            if isinstance(value, _generators.KINDS):
-                yield path, _generators.stateful(value)
+            if isinstance(value, rng.KINDS):
+                yield path, rng.stateful(value)
 
 
 def length_of(data: Any) -> int | None:

@@ -9,7 +9,8 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from stepwell.data import _generators, _shutdown
+from stepwell._rng import state as rng
+from stepwell.data import _shutdown
 from stepwell.data._parts import Parts, length_of
 
 Anchor = dict[str, Any]  # the global generators and the data's own at one moment
@@ -61,20 +62,20 @@ class Source:
 
     def anchor(self) -> Anchor:
         return {
-            "global": _generators.to_state(_generators.capture()),
+            "global": rng.to_state(rng.capture()),
             "own": self.parts.generator_states(),
         }
 
     def rewind(self, anchor: Anchor) -> None:
         if anchor:
-            _generators.restore(anchor["global"])
+            rng.restore(anchor["global"])
             self.parts.restore_generators(anchor["own"])
 
     @contextlib.contextmanager
     def preserved(self) -> Iterator[None]:
         own = self.parts.generator_states()
         try:
-            with _generators.preserved():
+            with rng.preserved():
                 yield
         finally:
             self.parts.restore_generators(own)
@@ -106,8 +107,8 @@ class Source:
         drop(iterator, min(count, 1))  # the first finds the generators as they really were
         before = self.anchor()
         drop(iterator, max(count - 1, 0))
-        drawn = _generators.changes(self.anchor()["global"], before["global"])
-        for name in _generators.changes(drawn, now["global"]):
+        drawn = rng.changes(self.anchor()["global"], before["global"])
+        for name in rng.changes(drawn, now["global"]):
             self.warn(
                 f"it draws from the global {name} generator in mid-epoch, between other draws "
                 "that cannot be repeated. If that decides the order of samples, the rest of this "

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
-from stepwell.data import _generators
+from stepwell._rng import state as rng
 from stepwell.data._parts import Parts
 
 
@@ -46,17 +46,17 @@ class InWorker:
 
     def _restore(self) -> None:
         state = self._states[self._worker]
-        _generators.restore(state)
+        rng.restore(state)
         self._parts.restore_generators(state)
         self._reported = self._state()
 
     def _state(self) -> dict[str, Any]:
-        state = _generators.to_state(_generators.capture())
+        state = rng.to_state(rng.capture())
         return state | self._parts.generator_states()  # whose keys begin with a dot
 
     def _report(self, *batches: Any) -> Report:
         before, self._reported = self._reported, self._state()
-        return Report(self._worker, _generators.changes(self._reported, before), batches)
+        return Report(self._worker, rng.changes(self._reported, before), batches)
 
 
 class Batches(InWorker, Dataset[Report]):

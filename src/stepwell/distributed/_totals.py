@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stepwell.distributed._team import has_several_ranks, team
+from stepwell.distributed._control_group import has_several_ranks, team
 from stepwell.errors import ClusterError
 
 _Path = tuple[str | int, ...]  # the keys that lead to a value

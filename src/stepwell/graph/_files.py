@@ -9,6 +9,7 @@ from typing import Any
 from google.protobuf import text_format
 from google.protobuf.message import DecodeError
 
+from stepwell._arguments import PathLike
 from stepwell.checkpoint import _finding
 from stepwell.checkpoint._tensorflow import TensorFlowReader, prefixes
 from stepwell.errors import CheckpointError, GraphError
@@ -19,7 +20,7 @@ _BARE_GRAPHS = ("graph.pbtxt", "*.pbtxt", "*.pb")
 _LARGEST = 2**31  # bytes in a protocol buffer
 
 
-def locate(path: prefixes.PathLike) -> tuple[str, str | None]:
+def locate(path: PathLike) -> tuple[str, str | None]:
     """The file that holds the graph, and the checkpoint's prefix if there is one."""
     path = _finding.absolute("path", path)
     folder, name = os.path.split(path)

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from stepwell._arguments import PathLike
 from stepwell.checkpoint._tensorflow import TensorFlowReader
-from stepwell.checkpoint._tensorflow.prefixes import PathLike
 from stepwell.errors import GraphError
 from stepwell.graph import _files
 from stepwell.graph._from_torch import is_drawing

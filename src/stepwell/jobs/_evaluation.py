@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import torch
 
+from stepwell._rng import state as rng
 from stepwell.checkpoint import _modules, checkpoints_iterator
-from stepwell.data import _generators
 from stepwell.errors import CheckpointError, SettingsError
 from stepwell.jobs import _record
 from stepwell.jobs._job import Job, opened
@@ -85,7 +85,7 @@ def _metrics(run: Run, weights: Weights) -> dict[str, float]:
         _modules.load_module(run.model, weights.values)
     run.instances.load_state_dict(weights.buffers or {})
     if weights.generators is not None:
-        _generators.restore(weights.generators)
+        rng.restore(weights.generators)
     run.model.eval()
     with torch.no_grad():
         return run.evaluate()

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from stepwell.data import _generators
+from stepwell._rng import state as rng
 from stepwell.hook import Hook
 from stepwell.jobs._code import Instance
 from stepwell.jobs._job import Job
@@ -30,7 +30,7 @@ class Instances(Hook):
         if (plan := job.evaluation) is not None:
             others: list[Any] = [plan.data and plan.data.transform, plan.function]
             others += [metric.function for metric in plan.metrics]
-            with _generators.preserved():  # an evaluation must not change the training
+            with rng.preserved():  # an evaluation must not change the training
                 for other in others:
                     _make(other, job.device)
             self._modules += [module for other in others if (module := _module(other)) is not None]

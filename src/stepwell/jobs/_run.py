@@ -15,7 +15,7 @@ from torch.nn import Module
 from torch.nn.parameter import is_lazy
 
 from stepwell import hooks, schedules, storage
-from stepwell.data import _generators
+from stepwell._rng import state as rng
 from stepwell.data._parts import Parts
 from stepwell.errors import SettingsError
 from stepwell.hook import Hook
@@ -68,7 +68,7 @@ class Run:
             self.data = worker.share_of(whole, job.cluster)
         self._held_out_is_split = False
         if job.evaluation is not None and job.evaluation.data is not None:
-            with problems.catching("evaluation.data"), _generators.preserved():
+            with problems.catching("evaluation.data"), rng.preserved():
                 self._take_held_out(job.evaluation.data.build(settings.seed, problems))
         self.first_step = job.graph.first_step if job.graph else 0
         self.steps = last_step(job, worker, self.first_step, whole, self.data)

@@ -19,7 +19,7 @@ from stepwell.jobs._telling import tell
 
 if TYPE_CHECKING:
     from stepwell.distributed import Server
-    from stepwell.distributed._placing import Place
+    from stepwell.distributed._launch.placement import Place
 
 _SIGNS_OF_A_CLUSTER = ("WORLD_SIZE", "TF_CONFIG", "SLURM_STEP_NUM_TASKS")
 
@@ -81,7 +81,7 @@ class Worker:
     def share_of(self, data: Any, cluster: Plan) -> Any:
         if self.count == 1:
             return data
-        from stepwell.distributed._splitting import part_of
+        from stepwell.distributed._data.splitting import part_of
 
         Parts(data).assume_rank(self.rank, self.count)
         return part_of(data, self.rank, self.count) if cluster.settings.split_data else data
@@ -119,7 +119,7 @@ class Worker:
         """Of the epochs of workers that are in step."""
         if not self.is_in_step:
             return batches
-        from stepwell.distributed._team import team
+        from stepwell.distributed._control_group import team
 
         lengths = team("calls").gather("the other workers' data", batches)
         return None if None in lengths else max(lengths)
@@ -129,16 +129,16 @@ def from_environment() -> Worker | Place:
     """This process, as whatever started it says. A Place is of a task that does not train."""
     if not any(map(os.environ.get, _SIGNS_OF_A_CLUSTER)):
         return Worker()
-    from stepwell.distributed import _placing, _seats
+    from stepwell.distributed._launch import environment, placement
 
     with _as_cluster_error():
-        place = None if os.environ.get("WORLD_SIZE") else _placing.from_tf_config()
-        if place is not None and place.job not in _placing.TRAINING_JOBS:
+        place = None if os.environ.get("WORLD_SIZE") else placement.from_tf_config()
+        if place is not None and place.job not in placement.TRAINING_JOBS:
             return place
         if place is not None and "ps" in place.cluster.jobs and place.cluster.num_tasks("ps"):
-            tasks = _placing.trainers(place.cluster)
+            tasks = placement.trainers(place.cluster)
             return Worker(tasks.index((place.job, place.task)), len(tasks), place)
-        seat = _seats.find(None, None, None)
+        seat = environment.find(None, None, None)
     return Worker() if seat is None else Worker(seat.rank, seat.size)
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from stepwell.kernels.jit import compiled, inlined
+from stepwell._jit import compiled, inlined
 from stepwell.linear import _losses
 from stepwell.linear._intrinsics import prefetch
 from stepwell.linear._rows import Integers, Rows, Vector, add, dot, fetch, fetch_sums

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from stepwell.kernels.jit import compiled, inlined
+from stepwell._jit import compiled, inlined
 from stepwell.linear import _inputs, _losses
 from stepwell.linear._minibatch import Minibatch
 from stepwell.linear._rows import Integers, Vector, compress, frozen, make_rows, squared_norms

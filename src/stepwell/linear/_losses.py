@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 
-from stepwell.kernels.jit import compiled
+from stepwell._jit import compiled
 
 NAMES = ("logistic", "squared", "hinge", "smooth_hinge", "poisson")
 LOGISTIC, SQUARED, HINGE, SMOOTH_HINGE, POISSON = range(len(NAMES))

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from stepwell.kernels.farmhash import fingerprints128
-from stepwell.kernels.jit import compiled
+from stepwell._farmhash import fingerprints128
+from stepwell._jit import compiled
 from stepwell.linear import _inputs, _losses
 from stepwell.linear._rows import Integers, Rows, Vector, add, dot, fetch, fetch_sums, multiply
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from stepwell.kernels.jit import compiled, inlined
+from stepwell._jit import compiled, inlined
 from stepwell.linear._intrinsics import LANES, lane_dot, prefetch
 
 Vector = NDArray[np.float64]

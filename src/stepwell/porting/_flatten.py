@@ -18,8 +18,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from stepwell._arguments import integer
+from stepwell._rng import state as rng
 from stepwell.checkpoint._names import suggestion
-from stepwell.data import _generators
 from stepwell.porting._flow import CONVOLUTIONS, LSTMS, Call, Flow, Runs, Value
 
 Stated: TypeAlias = Mapping[str, Sequence[int] | None]
@@ -112,7 +112,7 @@ def _state(name: str, layer: nn.Module, shape: object, found: Flattening) -> Non
 
 def _follow(bare: nn.Module, example: object) -> Flow:
     flow = Flow()
-    with _generators.preserved(), warnings.catch_warnings(), torch.no_grad():
+    with rng.preserved(), warnings.catch_warnings(), torch.no_grad():
         warnings.simplefilter("ignore")
         if example is None:
             _follow_symbols(bare, flow)

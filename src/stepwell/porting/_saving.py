@@ -12,11 +12,10 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from stepwell._arguments import integer, number
+from stepwell._arguments import as_text, integer, number
 from stepwell.checkpoint import _tensorflow
 from stepwell.checkpoint._finding import PathLike
 from stepwell.checkpoint._reader import open_reader
-from stepwell.checkpoint._tensorflow.prefixes import as_text
 from stepwell.errors import CheckpointError
 from stepwell.optim._options import option_of
 from stepwell.optim._recipe import AVERAGE as OWN_AVERAGE

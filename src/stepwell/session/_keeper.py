@@ -6,9 +6,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from stepwell._rng import state as rng
 from stepwell.checkpoint._store import Store
 from stepwell.checkpoint._tree import check_savable
-from stepwell.data import _generators
 from stepwell.errors import CheckpointError
 from stepwell.session._faults import PoisonedWeights, first_nan_weight
 from stepwell.session._state import RunState, Tree
@@ -58,7 +58,7 @@ class Keeper:
         if "generators" in part and loop.rank < getattr(
             saved, "ranks", 1
         ):  # a new rank keeps its own
-            _generators.restore(part["generators"])
+            rng.restore(part["generators"])
         if announce:
             loop.tell(f"Resuming from {saved.path}")
         return True
@@ -91,7 +91,7 @@ class Keeper:
                 f"The parameter {name!r} holds NaN after step {loop.step}, which was not saved. "
                 "An optimizer with skip_nonfinite=True does not apply such gradients."
             )
-        with _generators.preserved():  # saves by the clock must not change the bits
+        with rng.preserved():  # saves by the clock must not change the bits
             self._before_save()
         loop.look()  # at what that has logged
         metrics = loop.metrics.logged_after(loop.step - 1)
@@ -122,7 +122,7 @@ class Keeper:
         if finished is not None:
             self.saving = False
             if self._loop.rank == 0:
-                with _generators.preserved():
+                with rng.preserved():
                     self._after_save(*finished)
 
     def _capture(self) -> Tree:
@@ -130,8 +130,8 @@ class Keeper:
         if feed is not None and loop.abandoned:
             data, generators = feed.marked_state()
         else:
-            snapshot = (loop.abandoned and loop.marked_generators) or _generators.capture()
-            generators = _generators.to_state(snapshot)
+            snapshot = (loop.abandoned and loop.marked_generators) or rng.capture()
+            generators = rng.to_state(snapshot)
             data = {} if feed is None else feed.state_dict()
         metrics = loop.metrics.state_dict()
         return self._state.capture(

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from stepwell.data import _generators
+from stepwell._rng import state as rng
 from stepwell.data._feed import END, Feed
 from stepwell.errors import NonFiniteError, StepwellError
 from stepwell.hook import PeriodicHook
@@ -185,7 +185,7 @@ class Loop(LoopState):
         if feed is not None:
             feed.mark(generators=feed.may_draw or self.accumulate > 1)
         elif self.accumulate > 1:
-            self.marked_generators = _generators.capture()
+            self.marked_generators = rng.capture()
 
     def _fetch(self, feed: Feed) -> Any:
         if self.keeper is None:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
-from stepwell.data import _generators
+from stepwell._rng import state as rng
 from stepwell.data._feed import Feed
 from stepwell.hook import Hook
 from stepwell.session._buffers import Buffers
@@ -62,7 +62,7 @@ class LoopState:
     loss_names: dict[str, None] = field(default_factory=dict)
     fault: str | None = None  # its non-finite loss
     abandoned: bool = False  # it was begun, and left before any update
-    marked_generators: _generators.Snapshot | None = None  # as it began, in `run`
+    marked_generators: rng.Snapshot | None = None  # as it began, in `run`
     half_made: bool = False  # it was left in a state that must not be saved
 
     def __post_init__(self) -> None:

@@ -38,7 +38,7 @@ def choose_role(distributed: bool, optimizers: Iterable[object], *, on_device: b
     if not dist.is_initialized() or dist.get_world_size() == 1:
         return alone
 
-    from stepwell.distributed._feed import TeamFeed
+    from stepwell.distributed._data.iterator import TeamFeed
     from stepwell.session._team_hooks import OwnBuffers
     from stepwell.session._team_loop import TeamLoop
 

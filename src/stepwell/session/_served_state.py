@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, cast
 
-from stepwell.data import _generators
+from stepwell._rng import state as rng
 from stepwell.distributed._servers.director import Note
 from stepwell.hook import Hook
 from stepwell.session._buffers import small_buffers
@@ -64,7 +64,7 @@ def capture(loop: Loop) -> dict[str, Any]:
     return {
         "epochs": (loop.epoch, loop.epoch_before_step),
         "data": None if loop.feed is None else loop.feed.state_dict(),
-        "generators": _generators.to_state(_generators.capture()),
+        "generators": rng.to_state(rng.capture()),
         "scaler": scaler and scaler.state_dict(),
         "buffers": [each.detach().to("cpu", copy=True) for each in buffers if each is not None],
         "state": {name: each.state_dict() for name, each in session._state._others.items()},
@@ -86,4 +86,4 @@ def put_back(loop: Loop, note: dict[str, Any]) -> None:
             buffer.detach().copy_(saved)
     for name, each in session._state._others.items():
         each.load_state_dict(note["state"][name])
-    _generators.restore(note["generators"])
+    rng.restore(note["generators"])

@@ -14,8 +14,8 @@ from torch.nn import Module
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
+from stepwell._rng import state as rng
 from stepwell.checkpoint import _modules, _shards
-from stepwell.data import _generators
 from stepwell.errors import CheckpointError
 from stepwell.hook import Hook
 from stepwell.session._minimizer import parameters
@@ -179,7 +179,7 @@ def _checked_others(others: Mapping[str, Any] | None) -> dict[str, Any]:
         raise TypeError(f"state must be a dict of objects by name, got {others!r}")
     checked = {}
     for name, given in (others or {}).items():
-        value = _generators.stateful(given)
+        value = rng.stateful(given)
         if not all(hasattr(value, method) for method in ("state_dict", "load_state_dict")):
             raise TypeError(
                 f"state[{name!r}] must be a random generator, or an object with "

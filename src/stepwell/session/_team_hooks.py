@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree
 
-from stepwell.distributed._team import Team
+from stepwell.distributed._control_group import Team
 from stepwell.errors import ClusterError
 from stepwell.hook import Hook, PeriodicHook
 from stepwell.session._buffers import small_buffers

@@ -14,12 +14,12 @@ from typing import Any, TypeVar
 
 from torch.optim import Optimizer
 
-from stepwell.distributed import _roll_call
-from stepwell.distributed._exchange import Exchange, Rider
-from stepwell.distributed._feed import TeamFeed
-from stepwell.distributed._replicas import Replicas
-from stepwell.distributed._scaler import ShardScaler
-from stepwell.distributed._team import Answer, team
+from stepwell.distributed._control_group import Answer, team
+from stepwell.distributed._data.iterator import TeamFeed
+from stepwell.distributed._gradients.all_reduce import Exchange, Rider
+from stepwell.distributed._gradients.replicas import Replicas
+from stepwell.distributed._gradients.scaler import ShardScaler
+from stepwell.distributed._health import failure_detection
 from stepwell.hook import Hook
 from stepwell.session._loop import Loop, loss_fault
 from stepwell.session._minimizer import Loss
@@ -54,11 +54,11 @@ class TeamLoop(Loop):
 
     def begin(self) -> None:
         session = self.session
-        _roll_call.note_failure(None)
+        failure_detection.note_failure(None)
         session.on_close(Rider.dismiss)
         self._roster = Roster(self.team, session._state.hooks)
         session.on_close(self._roster.release)
-        with _roll_call.explained("the other ranks' models"):
+        with failure_detection.explained("the other ranks' models"):
             self._replicas = Replicas(session.models, session.optimizers)
         session.on_close(self._replicas.close)
         self.minimizer.leaves = self._replicas.leaves
@@ -83,8 +83,8 @@ class TeamLoop(Loop):
             tell(f"Rank {self.rank} had batches left when another rank's iterator ended.")
 
     def explain(self, error: BaseException) -> Exception | None:
-        clearer = _roll_call.explanation(f"step {self.step + 1}", error)
-        _roll_call.note_failure(clearer or error)
+        clearer = failure_detection.explanation(f"step {self.step + 1}", error)
+        failure_detection.note_failure(clearer or error)
         return clearer
 
     def request_stop(self, reason: str) -> None:
@@ -144,7 +144,7 @@ class TeamLoop(Loop):
                 self._replicas.discard()
             self._voted = self._left_a_step = False
             self._averaged.clear()
-            _roll_call.note_progress(self.step)
+            failure_detection.note_progress(self.step)
         if self._first_batch:
             self._first_batch, self._note["batch"] = False, fingerprint(self.batch)
         super()._start_batch()

@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any, Self
 import torch
 from torch import Tensor
 
+from stepwell._arguments import PathLike, as_text
 from stepwell.checkpoint._tensorflow import (
     TensorFlowReader,
     find_prefix,
     write_checkpoint,
     write_state,
 )
-from stepwell.checkpoint._tensorflow.prefixes import PathLike, as_text
 from stepwell.errors import CheckpointError
 from stepwell.v1._gathering import gather
 from stepwell.v1._object_graph import Holder, edges_to, is_leaf, is_trackable, values_of, walk

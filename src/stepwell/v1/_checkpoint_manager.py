@@ -7,9 +7,8 @@ import time
 
 from torch import Tensor
 
-from stepwell._arguments import integer, number
+from stepwell._arguments import PathLike, as_text, integer, number
 from stepwell.checkpoint._tensorflow import exists, read_state, write_state
-from stepwell.checkpoint._tensorflow.prefixes import PathLike, as_text
 from stepwell.checkpoint._tensorflow.state import newest_first
 from stepwell.v1._checkpoint import Checkpoint
 from stepwell.v1._pruning import prune

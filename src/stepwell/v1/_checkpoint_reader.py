@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from stepwell._arguments import PathLike, as_text
 from stepwell.checkpoint._tensorflow import TensorFlowReader, find_prefix
-from stepwell.checkpoint._tensorflow.prefixes import PathLike, as_text
 from stepwell.checkpoint._tensorflow.reader import HELD_AS_BITS
 from stepwell.formats.checkpoints.dtypes import BY_NAME
 from stepwell.formats.protos.tensor import DataType

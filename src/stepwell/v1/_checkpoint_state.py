@@ -7,10 +7,9 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from stepwell._arguments import choice
+from stepwell._arguments import PathLike, as_text, choice
 from stepwell.checkpoint import _finding, _tensorflow
 from stepwell.checkpoint._tensorflow import prefixes, state
-from stepwell.checkpoint._tensorflow.prefixes import PathLike, as_text
 from stepwell.errors import CheckpointError
 from stepwell.formats.protos.saver import SaverDef
 

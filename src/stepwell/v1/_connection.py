@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from stepwell._variables import Variables, collect, name_of
-from stepwell.distributed._placing import trainers
+from stepwell.distributed._launch.placement import trainers
 from stepwell.distributed._servers.replica import new_replica
 from stepwell.distributed._servers.server import server_at
 from stepwell.distributed._servers.service import JOB

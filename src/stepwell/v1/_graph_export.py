@@ -15,9 +15,8 @@ from torch.nn import Module
 from torch.utils.weak import WeakIdKeyDictionary
 
 from stepwell import storage
-from stepwell._arguments import flag
-from stepwell.checkpoint._tensorflow.prefixes import PathLike
-from stepwell.checkpoint._tensorflow.prefixes import as_text as path_text
+from stepwell._arguments import PathLike, flag
+from stepwell._arguments import as_text as path_text
 from stepwell.formats.protos.graph import GraphDef, MetaGraphDef
 from stepwell.formats.protos.saver import SaverDef
 from stepwell.graph import _trimming

@@ -7,8 +7,7 @@ import threading
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NoReturn, Self, TypeVar
 
-from stepwell._arguments import number
-from stepwell.checkpoint._tensorflow.prefixes import PathLike
+from stepwell._arguments import PathLike, number
 from stepwell.data._queues.ops import Op
 from stepwell.errors import OutOfRangeError, StepwellError
 from stepwell.hook import Hook

@@ -11,14 +11,14 @@ from typing import Any
 
 from torch import Tensor
 
-from stepwell._arguments import flag, integer, number
+from stepwell._arguments import PathLike, as_text, flag, integer, number
 from stepwell.checkpoint._tensorflow import (
     RESERVED,
     TensorFlowReader,
     find_prefix,
     write_checkpoint,
 )
-from stepwell.checkpoint._tensorflow.prefixes import PathLike, as_text, index_files
+from stepwell.checkpoint._tensorflow.prefixes import index_files
 from stepwell.formats.protos.saver import SaverDef
 from stepwell.formats.protos.trackable import OBJECT_GRAPH_KEY
 from stepwell.graph._from_torch import is_drawing

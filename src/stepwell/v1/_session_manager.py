@@ -12,8 +12,7 @@ from typing import Any
 
 from torch.nn import Module
 
-from stepwell._arguments import number
-from stepwell.checkpoint._tensorflow.prefixes import PathLike, as_text
+from stepwell._arguments import PathLike, as_text, number
 from stepwell.data._queues.ops import Op
 from stepwell.distributed._servers.server import server_at
 from stepwell.errors import ClusterError, StepwellError

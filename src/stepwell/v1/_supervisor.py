@@ -9,8 +9,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from stepwell._arguments import number
-from stepwell.checkpoint._tensorflow.prefixes import PathLike, as_text
+from stepwell._arguments import PathLike, as_text, number
 from stepwell.data._queues.coordinator import Coordinator, LooperThread
 from stepwell.data._queues.waiting import wait
 from stepwell.errors import StepwellError

@@ -5,13 +5,11 @@ from __future__ import annotations
 import fnmatch
 import os
 import re
-from typing import TypeAlias
 
+from stepwell._arguments import PathLike, as_text
 from stepwell.errors import CheckpointError
 from stepwell.formats.checkpoints.files import DamagedFileError
 from stepwell.formats.checkpoints.table import is_table
-
-PathLike: TypeAlias = str | os.PathLike[str]
 
 ANY_SHARD = "?????"  # a V1 checkpoint in shards is known as NAME-?????-of-00002
 _DATA = re.compile(r"\.data-[0-9]{5,}-of-[0-9]{5,}")
@@ -20,13 +18,6 @@ _SHARD = re.compile(r"(.*)-([0-9]{5}|\?{5})-of-([0-9]{5})", re.DOTALL)
 _STEP = re.compile(r"-([0-9]{1,18})(?:\.ckpt)?\Z")
 _NEVER_V1 = re.compile(r"^\.stepwell-|\.tempstate[0-9]+")  # a lock, or a write that is unfinished
 _SAVED_MODEL = ("saved_model.pb", "saved_model.pbtxt")
-
-
-def as_text(name: str, value: object) -> str:
-    """A path as it was typed: a Path would drop the "/" that a prefix may end in."""
-    if not isinstance(value, str | bytes | os.PathLike):
-        raise TypeError(f"{name} must be a path, got {value!r}")
-    return os.path.expanduser(os.fsdecode(value))
 
 
 def exists(prefix: PathLike) -> bool:

@@ -12,10 +12,9 @@ from typing import Any
 import torch
 from numpy.typing import NDArray
 
-from stepwell._arguments import flag
+from stepwell._arguments import PathLike, as_text, flag
 from stepwell.checkpoint._names import no_such_variable
 from stepwell.checkpoint._tensorflow import prefixes
-from stepwell.checkpoint._tensorflow.prefixes import PathLike
 from stepwell.errors import CheckpointError
 from stepwell.formats.checkpoints.bundle import Bundle
 from stepwell.formats.checkpoints.legacy import SliceTables
@@ -46,7 +45,7 @@ class TensorFlowReader:
     """
 
     def __init__(self, prefix: PathLike, *, averaged: bool = False) -> None:
-        self.path = prefixes.as_text("prefix", prefix)
+        self.path = as_text("prefix", prefix)
         self._source = _open(self.path)
         self.version: int = self._source.version
         self.shards: int = self._source.shards

@@ -15,8 +15,8 @@ from pathlib import Path
 from typing import Any
 
 from stepwell import storage
+from stepwell._arguments import PathLike, as_text
 from stepwell.checkpoint._tensorflow import prefixes
-from stepwell.checkpoint._tensorflow.prefixes import PathLike, as_text
 from stepwell.errors import CheckpointError
 from stepwell.formats.checkpoints import state as state_file
 from stepwell.formats.checkpoints.files import DamagedFileError

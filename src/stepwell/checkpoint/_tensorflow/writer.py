@@ -16,9 +16,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from stepwell import storage
+from stepwell._arguments import PathLike, as_text
 from stepwell.checkpoint import _tensors
 from stepwell.checkpoint._tensorflow import prefixes
-from stepwell.checkpoint._tensorflow.prefixes import PathLike, as_text
 from stepwell.checkpoint._tensorflow.reader import HELD_AS_BITS
 from stepwell.errors import CheckpointError
 from stepwell.formats.checkpoints import bundle, dtypes

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from stepwell.kernels.farmhash import concatenate64, fingerprint64, word_at
-from stepwell.kernels.jit import compiled, inlined
+from stepwell._farmhash import concatenate64, fingerprint64, word_at
+from stepwell._jit import compiled, inlined
 
 _Bytes = NDArray[np.uint8]
 _Ints = NDArray[np.int64]

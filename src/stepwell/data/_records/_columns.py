@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
+from stepwell import _farmhash as farmhash
+from stepwell._jit import compiled, inlined
 from stepwell.data._records._intrinsics import copy
 from stepwell.data._records._wire import BYTES, COUNT, FLOAT, KIND, START
-from stepwell.kernels import farmhash
-from stepwell.kernels.jit import compiled, inlined
 
 # A row of `plan` for each feature. LENGTH, DEFAULT (a place on the tape) and RAW_BYTES may be -1.
 SLOT, WANTED_KIND, LISTED, LENGTH, DEFAULT, RAW_BYTES, BUCKETS = range(7)

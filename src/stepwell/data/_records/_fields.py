@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from stepwell._jit import compiled, inlined
 from stepwell.data._records._intrinsics import load8
-from stepwell.kernels.jit import compiled, inlined
 
 VARINT, _FIXED64, SIZED, _GROUP, _GROUP_END, FIXED32 = range(6)
 MALFORMED, TOO_DEEP = -1, -2

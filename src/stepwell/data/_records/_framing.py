@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from stepwell._jit import compiled, inlined
 from stepwell.data._records._intrinsics import HAS_CRC, copy, crc8, crc64, load8, load32, load64
 from stepwell.formats.record_runs import FRAME_BYTES
 from stepwell.formats.records import FOOTER_BYTES, HEADER_BYTES
-from stepwell.kernels.jit import compiled, inlined
 
 _MOST_IN_A_RUN = 1 << 14
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from stepwell._jit import inlined
 from stepwell.data._records._intrinsics import load64
-from stepwell.kernels.jit import inlined
 
 _MIXER = 0x2545F4914F6CDD1D
 

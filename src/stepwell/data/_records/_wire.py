@@ -13,10 +13,10 @@ from typing import Any
 
 import numpy as np
 
+from stepwell._jit import compiled, inlined
 from stepwell.data._records._fields import FIXED32, MALFORMED, SIZED, VARINT, field, varint
 from stepwell.data._records._intrinsics import load32, load64
 from stepwell.data._records._keys import slot_of
-from stepwell.kernels.jit import compiled, inlined
 
 BYTES, FLOAT, INT64 = 1, 2, 3  # the field numbers in Feature
 KIND, START, COUNT = 0, 1, 2  # the columns of a row

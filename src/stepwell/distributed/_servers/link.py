@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
-from stepwell.distributed._placing import Place, trainers
+from stepwell.distributed._launch.placement import Place, trainers
 from stepwell.distributed._servers import wire
 from stepwell.distributed._servers.director import News, Note, Terms
 from stepwell.distributed._servers.layout import Layout

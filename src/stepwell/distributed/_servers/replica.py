@@ -12,13 +12,13 @@ from torch.nn.parameter import is_lazy
 
 from stepwell._arguments import choice, integer, number
 from stepwell.data._parts import Parts
-from stepwell.distributed._placing import Place, trainers
+from stepwell.distributed._data.splitting import part_of
+from stepwell.distributed._launch.placement import Place, trainers
 from stepwell.distributed._servers.layout import SHADOWED, STRATEGIES, Layout, Placement, tables_in
 from stepwell.distributed._servers.link import Link
 from stepwell.distributed._servers.server import Server
 from stepwell.distributed._servers.service import JOB
 from stepwell.distributed._servers.wire import Interrupted
-from stepwell.distributed._splitting import part_of
 from stepwell.errors import StepwellError
 from stepwell.optim import FusedOptimizer
 from stepwell.optim._tensors import is_distributed

@@ -8,7 +8,7 @@ from typing import Any
 
 from stepwell._arguments import flag
 from stepwell.distributed._cluster import ClusterSpec
-from stepwell.distributed._placing import host_and_port, place_in, trainers
+from stepwell.distributed._launch.placement import host_and_port, place_in, trainers
 from stepwell.distributed._servers.service import JOB, Service
 from stepwell.distributed._servers.wire import Listing
 from stepwell.formats.protos.cluster import ClusterDef, ServerDef

@@ -21,7 +21,7 @@ from typing import Any
 
 import torch.distributed
 
-from stepwell.distributed._placing import address_for, host_and_port, interface_for
+from stepwell.distributed._launch.placement import address_for, host_and_port, interface_for
 from stepwell.errors import ClusterError, RecoverableError
 
 dist: Any = torch.distributed  # whose annotations leave out most of what is used here

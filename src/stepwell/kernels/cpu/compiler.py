@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 import torch
 from llvmlite import binding as llvm
 
-from stepwell.kernels.cpu import cache, codegen
+from stepwell import _kernel_cache as cache
+from stepwell.kernels.cpu import codegen
 from stepwell.kernels.cpu.writer import ENTRY
 from stepwell.kernels.program import Pass
 

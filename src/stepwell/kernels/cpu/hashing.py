@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from stepwell.kernels.jit import compiled
+from stepwell._jit import compiled
 
 _GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)
 _EMPTY = np.iinfo(np.uint32).max

@@ -15,8 +15,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from stepwell import _kernel_cache as cache
 from stepwell.errors import StepwellError
-from stepwell.kernels.cpu import cache
 from stepwell.kernels.cuda.abi import WARPS
 
 # Tests put "cpu" here, and run the kernels in Triton's interpreter.

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from stepwell.data import _generators
+from stepwell._rng import state as rng
 from stepwell.summary import EventWriter, Writer
 
 
@@ -50,7 +50,7 @@ class Outlet:
                 if type(writer) is EventWriter:
                     getattr(writer, method)(*args)
                 else:
-                    with _generators.preserved():  # a logger that draws must not change the bits
+                    with rng.preserved():  # a logger that draws must not change the bits
                         getattr(writer, method)(*args)
             except OSError as error:
                 if not self._warned:

@@ -119,8 +119,8 @@ class Checkpointer(PeriodicHook):
             not self._format and found and not _run.entries(folder)
         )
         if session._loop.ranks > 1:
-            from stepwell.distributed._store import store_for
-            from stepwell.distributed._team import team
+            from stepwell.distributed._control_group import team
+            from stepwell.distributed._saving.store import store_for
 
             return store_for(folder, team(), in_tensorflows_format=foreign, **self._retention)
         if foreign:

@@ -8,7 +8,7 @@ import torch
 from torch.nn import Module
 
 from stepwell._arguments import flag
-from stepwell.data import _generators
+from stepwell._rng import state as rng
 from stepwell.hook import PeriodicHook
 from stepwell.optim._options import option_of
 
@@ -47,7 +47,7 @@ class Evaluation(PeriodicHook):
     def fire(self, session: Session) -> None:
         session._loop.review()
         with contextlib.ExitStack() as stack:
-            stack.enter_context(_generators.preserved())
+            stack.enter_context(rng.preserved())
             stack.enter_context(_eval_mode(session.models.values()))
             stack.enter_context(torch.no_grad())
             for optimizer in _averaging(session) if self._averaged else ():

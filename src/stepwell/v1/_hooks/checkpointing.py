@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable
 from typing import Any
 
-from stepwell.checkpoint._tensorflow.prefixes import PathLike, as_text
+from stepwell._arguments import PathLike, as_text
 from stepwell.formats.protos.event import SessionLog
 from stepwell.v1._file_writer import FileWriter
 from stepwell.v1._gathering import gather

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-from stepwell.distributed._heartbeat import Heartbeat
-from stepwell.distributed._progress import progress
+from stepwell.distributed._health.heartbeat import Heartbeat
+from stepwell.distributed._health.progress import progress
 from stepwell.errors import ClusterError, StepwellError
 
 # gloo's failures are plain RuntimeErrors, which begin with the place in its source.

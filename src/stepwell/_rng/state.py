@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from stepwell.data import _twisters
+from stepwell._rng import mt19937
 
 Snapshot = tuple[Any, Any, torch.Tensor, list[torch.Tensor] | None, torch.Tensor | None]
 KINDS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
@@ -20,8 +20,8 @@ KINDS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Ran
 _PYTHON: random.Random = random.getstate.__self__  # type: ignore[attr-defined]
 _NUMPY: np.random.RandomState = np.random.get_state.__self__  # type: ignore[attr-defined]
 GLOBAL = (_PYTHON, _NUMPY, torch.default_generator)
-_read_python = _twisters.python_reader(_PYTHON)
-_read_numpy = _twisters.numpy_reader(_NUMPY)
+_read_python = mt19937.python_reader(_PYTHON)
+_read_numpy = mt19937.numpy_reader(_NUMPY)
 _read_torch = torch.default_generator.get_state
 _HAS_CUDA = torch.backends.cuda.is_built()
 _HAS_MPS = torch.backends.mps.is_built()
@@ -52,9 +52,9 @@ def to_state(snapshot: Snapshot) -> dict[str, Any]:
 def restore(state: Mapping[str, Any]) -> None:
     """Set those global generators that the state holds."""
     if "python" in state:
-        _twisters.set_python_state(_PYTHON, state["python"])
+        mt19937.set_python_state(_PYTHON, state["python"])
     if "numpy" in state:
-        _twisters.set_numpy_state(_NUMPY, state["numpy"])
+        mt19937.set_numpy_state(_NUMPY, state["numpy"])
     if "torch" in state:
         torch.set_rng_state(_to_tensor(state["torch"]))
     if "cuda" in state:
@@ -101,8 +101,8 @@ class _Adapter:
         if self._kind == "numpy":
             return {self._kind: generator.bit_generator.state}
         if self._kind == "numpy_legacy":
-            return {self._kind: _twisters.numpy_state(generator)}
-        return {self._kind: _twisters.python_state(generator)}
+            return {self._kind: mt19937.numpy_state(generator)}
+        return {self._kind: mt19937.python_state(generator)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         generator = self._generator
@@ -116,9 +116,9 @@ class _Adapter:
         elif self._kind == "numpy":
             generator.bit_generator.state = state[self._kind]
         elif self._kind == "numpy_legacy":
-            _twisters.set_numpy_state(generator, state[self._kind])
+            mt19937.set_numpy_state(generator, state[self._kind])
         else:
-            _twisters.set_python_state(generator, state[self._kind])
+            mt19937.set_python_state(generator, state[self._kind])
 
 
 def _read_cuda() -> list[torch.Tensor] | None:

@@ -17,8 +17,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-from stepwell.distributed import _seats
-from stepwell.distributed._progress import progress, waits_elsewhere
+from stepwell.distributed._health.progress import progress, waits_elsewhere
+from stepwell.distributed._launch import environment
 
 # torch's type stubs lack most of a store's methods.
 c10d: Any = dist
@@ -39,7 +39,7 @@ class Heartbeat:
         self._rank, self._size = dist.get_rank(), dist.get_world_size()
         self._interval = min(_LONGEST_INTERVAL, timeout / 10)
         self._window = max(_MISSED_BEATS * self._interval, _SHORTEST_WINDOW)
-        self._launcher_has_store = _seats.launcher_has_store()
+        self._launcher_has_store = environment.launcher_has_store()
         self._state, self._beats = "running", 0
         self._chief: dict[str, Any] = {}  # its report, for when it can no longer be asked
         self._next_rank = (self._rank + 1) % self._size

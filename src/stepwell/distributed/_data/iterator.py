@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from stepwell.data._feed import END, Feed
-from stepwell.distributed._team import Answer, team
+from stepwell.distributed._control_group import Answer, team
 
 
 class _Poll(NamedTuple):

@@ -21,7 +21,7 @@ import torch
 from torch.distributed.elastic import multiprocessing as elastic
 
 from stepwell import _arguments
-from stepwell.distributed import _meeting, _placing
+from stepwell.distributed._launch import placement, rendezvous
 
 _LOOPBACK = "127.0.0.1"
 _SECONDS_TO_SAVE = 600.0
@@ -102,8 +102,8 @@ class _Inbox:
 
 def _attempt(arguments: list[str], workers: int, attempt: int, inbox: _Inbox) -> tuple[int, int]:
     """The first rank that failed and its exit code, or zeros."""
-    store = _meeting.serve(_LOOPBACK, 0)
-    interface = _placing.interface_for(_LOOPBACK)
+    store = rendezvous.serve(_LOOPBACK, 0)
+    interface = placement.interface_for(_LOOPBACK)
     threads = os.environ.get("OMP_NUM_THREADS") or max(1, torch.get_num_threads() // workers)
     shared = {
         "MASTER_ADDR": _LOOPBACK,

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from stepwell.kernels.jit import compiled, inlined
+from stepwell._jit import compiled, inlined
 
 _Bytes = NDArray[np.uint8]
 _Word = Any  # a uint64

@@ -19,9 +19,9 @@ from stepwell.checkpoint._folder import Folder
 from stepwell.checkpoint._manifest import DamageError
 from stepwell.checkpoint._snapshot import COMMON, size_of, take_snapshot
 from stepwell.checkpoint._store import Commit, Saved, Store
-from stepwell.distributed import _roll_call
-from stepwell.distributed._joint_save import JointSave, named
-from stepwell.distributed._team import Team
+from stepwell.distributed._control_group import Team
+from stepwell.distributed._health import failure_detection
+from stepwell.distributed._saving.joint_save import JointSave, named
 from stepwell.errors import CheckpointError, ClusterError
 
 _VISIBLE_SECONDS = 10.0  # a network filesystem may take a while to show another machine's file
@@ -64,7 +64,9 @@ class SharedStore(Store):
 
     def close(self, *, wait: bool = True) -> None:
         error = sys.exc_info()[1]
-        is_lost = isinstance(error, ClusterError) or (error and _roll_call._is_a_failed_wait(error))
+        is_lost = isinstance(error, ClusterError) or (
+            error and failure_detection._is_a_failed_wait(error)
+        )
         if is_lost and self._joint is not None:
             # The chief gives up first, or the others would blame it for the lost rank's delay.
             self._joint.hurry(_GRACE_SECONDS * (1 if self._team.is_chief else 1.4))

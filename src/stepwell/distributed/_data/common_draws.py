@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from stepwell.data import _generators, _twisters
-from stepwell.distributed._team import has_several_ranks, team
+from stepwell._rng import mt19937
+from stepwell._rng import state as rng
+from stepwell.distributed._control_group import has_several_ranks, team
 
 
 class CommonDraws:
@@ -24,10 +25,10 @@ class CommonDraws:
     """
 
     def __init__(self, own: Sequence[Any]) -> None:
-        numpy = copy.deepcopy(_generators.GLOBAL[1])  # whose bit generator may be of any kind
+        numpy = copy.deepcopy(rng.GLOBAL[1])  # whose bit generator may be of any kind
         self._stand_ins: list[Any] = [random.Random(), numpy, torch.Generator()]
         self._own = list(own)
-        _copy(_generators.GLOBAL, self._stand_ins)
+        _copy(rng.GLOBAL, self._stand_ins)
         if has_several_ranks():
             _take_the_chiefs([*self._stand_ins, *self._own])
         self._at_first = copy.deepcopy([*self._stand_ins, *self._own])
@@ -36,16 +37,16 @@ class CommonDraws:
     def in_use(self) -> Iterator[None]:
         """The rank's own global generators go on afterwards as if nothing had been drawn."""
         python, numpy, cpu = self._stand_ins
-        own = _generators.capture()[:3]
+        own = rng.capture()[:3]
         _set(
-            _generators.GLOBAL,
-            (_twisters.python_state(python), _twisters.numpy_state(numpy), cpu.get_state()),
+            rng.GLOBAL,
+            (mt19937.python_state(python), mt19937.numpy_state(numpy), cpu.get_state()),
         )
         try:
             yield
         finally:
-            _set(self._stand_ins, _generators.capture()[:3])
-            _set(_generators.GLOBAL, own)
+            _set(self._stand_ins, rng.capture()[:3])
+            _set(rng.GLOBAL, own)
 
     def rewind(self) -> None:
         _copy(self._at_first, [*self._stand_ins, *self._own])
@@ -53,18 +54,18 @@ class CommonDraws:
 
 def _set(generators: Sequence[Any], states: Sequence[Any]) -> None:
     """Quicker than `_copy`, for what runs at each batch of a stream."""
-    _twisters.set_python_state(generators[0], states[0])
-    _twisters.set_numpy_state(generators[1], states[1])
+    mt19937.set_python_state(generators[0], states[0])
+    mt19937.set_numpy_state(generators[1], states[1])
     generators[2].set_state(states[2])
 
 
 def _copy(sources: Sequence[Any], targets: Sequence[Any]) -> None:
     for source, target in zip(sources, targets, strict=True):
-        _generators.stateful(target).load_state_dict(_generators.stateful(source).state_dict())
+        rng.stateful(target).load_state_dict(rng.stateful(source).state_dict())
 
 
 def _take_the_chiefs(generators: Sequence[Any]) -> None:
-    ranks, holders = team("calls"), [_generators.stateful(each) for each in generators]
+    ranks, holders = team("calls"), [rng.stateful(each) for each in generators]
     states = [_to_json(each.state_dict()) for each in holders] if ranks.is_chief else None
     chiefs = ranks.gather("the other ranks to call split()", states)[0]
     if len(chiefs) != len(holders):

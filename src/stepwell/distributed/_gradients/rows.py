@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from stepwell.distributed._broadcast import as_bytes
+from stepwell.distributed._gradients.broadcast import as_bytes
 from stepwell.kernels.rows import distinct_rows
 
 _ALIGNMENT = 16  # bytes, so that each part of a message can be viewed as its dtype

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from stepwell.kernels import jit
+from stepwell import _jit
 
 
 @pytest.fixture
@@ -14,14 +14,14 @@ def run(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     package = tmp_path / "toy"
     package.mkdir()
-    header = "from stepwell.kernels.jit import compiled\n"
+    header = "from stepwell._jit import compiled\n"
     (package / "__init__.py").write_text(
         f"{header}from toy.inner import inner\n@compiled\ndef outer(x): return 1 / inner(x)"
     )
 
     def run(inner="x + 1"):
         (package / "inner.py").write_text(f"{header}@compiled\ndef inner(x): return {inner}")
-        jit._sources_digest.cache_clear()
+        _jit._sources_digest.cache_clear()
         try:
             outer = importlib.import_module("toy").outer
             return outer(1.0), bool(outer.stats.cache_misses)

@@ -13,8 +13,8 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset, Sequenti
 
 from stepwell.data._choice import is_indexed, is_plain, is_stock
 from stepwell.data._parts import Parts, Share, has_state, length_of
-from stepwell.distributed._common_draws import CommonDraws
-from stepwell.distributed._starting import joined_several
+from stepwell.distributed._data.common_draws import CommonDraws
+from stepwell.distributed._launch.process_group import joined_several
 
 # Indices drawn at a time. A whole epoch's, as a rule, so that what is drawn for the next epoch does
 # not depend on how far a rank read in this one.

@@ -20,9 +20,9 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch.distributed as dist
 
-from stepwell.distributed import _placing
-from stepwell.distributed._heartbeat import Store, c10d, listed
-from stepwell.distributed._seats import Seat
+from stepwell.distributed._health.heartbeat import Store, c10d, listed
+from stepwell.distributed._launch import placement
+from stepwell.distributed._launch.environment import Seat
 from stepwell.errors import ClusterError
 
 _T = TypeVar("_T")
@@ -92,18 +92,18 @@ class _Arrival:
             raise ClusterError(outcome["error"])
         if _is_loopback(address) and outcome["outside"]:
             address = outcome["outside"]
-        return Meeting(room, _placing.interface_for(address), outcome["each_has_a_gpu"])
+        return Meeting(room, placement.interface_for(address), outcome["each_has_a_gpu"])
 
     def _own_address(self) -> str:
         """Many machines know their own name as a loopback address, so the others' count too."""
         for host in self._seat.hosts:
-            if not _is_loopback(address := _placing.address_for(host)):
+            if not _is_loopback(address := placement.address_for(host)):
                 return address
-        return _placing.address_for(self._seat.hosts[0])
+        return placement.address_for(self._seat.hosts[0])
 
     def _connect(self, own: str) -> Store:
         host = self._seat.host
-        if not self._seat.launcher_has_store and _is_loopback(_placing.address_for(host)):
+        if not self._seat.launcher_has_store and _is_loopback(placement.address_for(host)):
             host = host if _is_loopback(own) else own  # rank 0 is here too, and chose as we did
         # torch would retry by itself, but with a stack trace each time, and deaf to Ctrl-C.
         patience = min(self._timeout, _SLACK)

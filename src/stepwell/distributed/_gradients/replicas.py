@@ -13,12 +13,12 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from stepwell.distributed import _roll_call
-from stepwell.distributed._broadcast import as_bytes, check_alike, take_chiefs
-from stepwell.distributed._buckets import Averager
-from stepwell.distributed._ddp import Replicated
-from stepwell.distributed._fsdp import Sharded, check_not_replaced, is_unit
-from stepwell.distributed._rows import sparse_tables
+from stepwell.distributed._gradients.broadcast import as_bytes, check_alike, take_chiefs
+from stepwell.distributed._gradients.buckets import Averager
+from stepwell.distributed._gradients.ddp import Replicated
+from stepwell.distributed._gradients.fsdp import Sharded, check_not_replaced, is_unit
+from stepwell.distributed._gradients.rows import sparse_tables
+from stepwell.distributed._health import failure_detection
 from stepwell.errors import StepwellError
 from stepwell.optim._tensors import is_distributed, unwrap
 
@@ -40,7 +40,7 @@ class Replicas:
             )
         check_alike(tensors)
         self._tables = sparse_tables(modules)
-        with _roll_call.explained("the other ranks to enter the session"):
+        with failure_detection.explained("the other ranks to enter the session"):
             self._wrappers = [
                 Replicated(module, self._tables)
                 for module in modules
@@ -82,14 +82,14 @@ class Replicas:
             share = self._shares[optimizer] = _Share(optimizer, self._wrappers, self._tables)
         averager = share.averager()
         if averager is not None or self._sharded.may_hold_gradients:
-            with _roll_call.explained("the other ranks' gradients"):
+            with failure_detection.explained("the other ranks' gradients"):
                 self._sharded.flush()
                 if averager is not None:
                     averager()
 
     def discard(self) -> None:
         """Forget what the wrappers hold of a step that is given up."""
-        with _roll_call.explained("the other ranks to give up the step"):
+        with failure_detection.explained("the other ranks to give up the step"):
             for wrapper in self._wrappers:
                 wrapper.discard()
             self._sharded.discard()
@@ -102,7 +102,7 @@ class Replicas:
             self.share_buffers()
             for wrapper in self._wrappers:
                 stack.enter_context(wrapper.alone())
-            with _roll_call.explained("the other ranks' shards"):
+            with failure_detection.explained("the other ranks' shards"):
                 stack.enter_context(self._sharded.alone())
             yield
 

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
-from stepwell.distributed import _roll_call
-from stepwell.distributed._exchange import Rider, start_adding
-from stepwell.distributed._progress import progress
+from stepwell.distributed._gradients.all_reduce import Rider, start_adding
+from stepwell.distributed._health import failure_detection
+from stepwell.distributed._health.progress import progress
 from stepwell.errors import ClusterError
 
 _HEADER = 2  # numbers before the caller's: the round's mark, and how many ranks left a note
@@ -33,9 +33,9 @@ class Team:
     def __init__(self, name: str) -> None:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self.is_chief = self.rank == 0
-        self.timeout = _roll_call.timeout()  # seconds
-        _roll_call.start_heartbeat()
-        with _roll_call.explained("the other ranks to start"):
+        self.timeout = failure_detection.timeout()  # seconds
+        failure_detection.start_heartbeat()
+        with failure_detection.explained("the other ranks to start"):
             self._group = dist.new_group(
                 backend="gloo", timeout=datetime.timedelta(seconds=self.timeout)
             )
@@ -66,13 +66,13 @@ class Team:
         self._rounds += 1
         rider = Rider([mark, note is not None, *numbers])
         Rider.waiting = rider if ride else None
-        with _roll_call.explained(what):
+        with failure_detection.explained(what):
             if note is not None:
                 self.store.append(key, json.dumps([self.rank, note]) + "\n")
             wait = None if ride else self._begin(what, rider.numbers)
 
         def finish() -> Answer:
-            with _roll_call.explained(what):
+            with failure_detection.explained(what):
                 if Rider.waiting is rider:
                     Rider.waiting = None
                 try:
@@ -99,7 +99,7 @@ class Team:
     def _begin(self, what: str, numbers: list[float]) -> Callable[[], list[float]]:
         def watch() -> None:
             progress.held_by = self._name
-            if (absentee := _roll_call.absentee(self._name)) is not None:
+            if (absentee := failure_detection.absentee(self._name)) is not None:
                 # Freeing the group would wait out the round's deadline, even as Python exits.
                 ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._group))
                 raise ClusterError(f"Rank {self.rank} waits for {what}, but {absentee}. {_ADVICE}")

@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from torch._compile import _disable_dynamo
 from torch.nn.parallel import DistributedDataParallel
 
-from stepwell.distributed import _roll_call
-from stepwell.distributed._exchange import Exchange, suits_exchange
-from stepwell.distributed._rows import sparse_tables
-from stepwell.distributed._starting import joined_several
+from stepwell.distributed._gradients.all_reduce import Exchange, suits_exchange
+from stepwell.distributed._gradients.rows import sparse_tables
+from stepwell.distributed._health import failure_detection
+from stepwell.distributed._launch.process_group import joined_several
 from stepwell.errors import ClusterError
 
 _PASSES = "_stepwell_passes"
@@ -33,7 +33,7 @@ def replicate(model: nn.Module, **ddp_options: Any) -> nn.Module:
     if not joined_several():
         return model
     options = {"gradient_as_bucket_view": True, **ddp_options}
-    with _roll_call.explained("the other ranks to call replicate()"):
+    with failure_detection.explained("the other ranks to call replicate()"):
         ddp = DistributedDataParallel(model, **options)
         if not options.keys() & {"broadcast_buffers", "forward_sync_buffers"}:
             ddp.broadcast_buffers = False  # the argument's name depends on torch's version

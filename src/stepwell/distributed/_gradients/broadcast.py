@@ -11,8 +11,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from stepwell.distributed import _roll_call
-from stepwell.distributed._team import team
+from stepwell.distributed._control_group import team
+from stepwell.distributed._health import failure_detection
 from stepwell.errors import ClusterError
 
 _BATCH_BYTES = 2**25
@@ -23,7 +23,7 @@ def check_alike(tensors: Mapping[str, Tensor]) -> None:
     own = [f"{name} of shape {tuple(t.shape)} and dtype {t.dtype}" for name, t in tensors.items()]
     digest = int.from_bytes(hashlib.blake2b(repr(own).encode(), digest_size=7).digest())
     extremes = torch.tensor([digest, -digest], device=_carrier())
-    with _roll_call.explained("the other ranks to describe their models"):
+    with failure_detection.explained("the other ranks to describe their models"):
         dist.all_reduce(extremes, dist.ReduceOp.MAX)
     if not extremes.sum():
         return
@@ -44,7 +44,7 @@ def take_chiefs(tensors: Iterable[Tensor], group: Any = None) -> None:
     for batch in batches((t for t in tensors if t.numel()), _BATCH_BYTES):
         own = [as_bytes(tensor).to(device) for tensor in batch]
         flat = torch.cat(own)
-        with _roll_call.explained("the chief's weights and buffers"):
+        with failure_detection.explained("the chief's weights and buffers"):
             dist.broadcast(flat, group=group, group_src=0)
         for tensor, old, new in zip(batch, own, flat.split(list(map(len, own))), strict=True):
             if not torch.equal(old, new):  # a constant may be an expanded view, and unwritable

@@ -12,9 +12,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch._compile import _disable_dynamo
 
-from stepwell.distributed._broadcast import check_alike, take_chiefs
-from stepwell.distributed._rows import sparse_tables
-from stepwell.distributed._starting import joined_several
+from stepwell.distributed._gradients.broadcast import check_alike, take_chiefs
+from stepwell.distributed._gradients.rows import sparse_tables
+from stepwell.distributed._launch.process_group import joined_several
 from stepwell.errors import StepwellError
 from stepwell.optim._tensors import is_distributed
 

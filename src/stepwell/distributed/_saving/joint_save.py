@@ -21,9 +21,9 @@ from stepwell import storage
 from stepwell.checkpoint import _manifest, _writer
 from stepwell.checkpoint._manifest import File, Manifest
 from stepwell.checkpoint._snapshot import Snapshot
-from stepwell.distributed import _roll_call
-from stepwell.distributed._heartbeat import has_ended, listed
-from stepwell.distributed._team import Team
+from stepwell.distributed._control_group import Team
+from stepwell.distributed._health import failure_detection
+from stepwell.distributed._health.heartbeat import has_ended, listed
 from stepwell.errors import CheckpointError, ClusterError
 
 _FAREWELL_SECONDS = 5.0
@@ -167,13 +167,13 @@ class JointSave:
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:
-        """Not `_roll_call.explained`, which would report this as the training thread's wait."""
+        """Not `failure_detection.explained`, which would take this for the training thread."""
         self._asked_at = time.monotonic()
         try:
             yield
         except RuntimeError as error:
             self._asked_at = None
-            if clearer := _roll_call.explanation(self._what, error):
+            if clearer := failure_detection.explanation(self._what, error):
                 raise clearer from error
             raise
         finally:

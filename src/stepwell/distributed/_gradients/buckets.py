@@ -10,9 +10,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from stepwell.distributed._broadcast import batches
-from stepwell.distributed._exchange import Exchange, suits_exchange
-from stepwell.distributed._rows import average_rows
+from stepwell.distributed._gradients.all_reduce import Exchange, suits_exchange
+from stepwell.distributed._gradients.broadcast import batches
+from stepwell.distributed._gradients.rows import average_rows
 
 _BUCKET_BYTES = 25 * 2**20
 _ALIGNMENT = 16  # elements, so that kernels can use wide loads on each gradient

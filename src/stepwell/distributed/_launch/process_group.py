@@ -12,7 +12,8 @@ import torch
 import torch.distributed as dist
 
 from stepwell import _arguments
-from stepwell.distributed import _meeting, _roll_call, _seats
+from stepwell.distributed._health import failure_detection
+from stepwell.distributed._launch import environment, rendezvous
 from stepwell.errors import ClusterError
 
 
@@ -36,12 +37,12 @@ def init(
     timeout = _arguments.number("timeout", timeout, above=0)
     if backend is not None and not isinstance(backend, str):
         raise TypeError(f"backend must be a name such as 'gloo' or 'nccl', got {backend!r}")
-    if _has_group() or (seat := _seats.find(cluster, job, task)) is None:
+    if _has_group() or (seat := environment.find(cluster, job, task)) is None:
         return
     for name in (part.rpartition(":")[2] for part in (backend or "gloo").split(",")):
         if not (dist.is_available() and dist.is_backend_available(name)):
             raise ValueError(f"This build of torch has no distributed backend {name!r}")
-    meeting = _meeting.meet(seat, _choose_gpu(seat.local_rank), timeout)
+    meeting = rendezvous.meet(seat, _choose_gpu(seat.local_rank), timeout)
     if backend is None:
         with_nccl = meeting.each_has_a_gpu and dist.is_nccl_available()
         backend = "cpu:gloo,cuda:nccl" if with_nccl else "gloo"
@@ -60,7 +61,7 @@ def init(
             f"a firewall may be in the way; GLOO_SOCKET_IFNAME chooses another interface. {error}"
         ) from error
     atexit.register(_leave, weakref.ref(dist.group.WORLD), os.getpid())
-    _roll_call.start_heartbeat()
+    failure_detection.start_heartbeat()
 
 
 def rank() -> int:

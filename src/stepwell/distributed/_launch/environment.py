@@ -8,7 +8,7 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from stepwell.distributed import _placing
+from stepwell.distributed._launch import placement
 
 _LOOPBACK = "127.0.0.1"
 
@@ -27,11 +27,11 @@ class Seat(NamedTuple):
 def find(cluster: Any, job: str | None, task: int | None) -> Seat | None:
     """None means that this process trains alone."""
     if cluster is not None:
-        return _in_cluster(_placing.place_in(cluster, job, task))
+        return _in_cluster(placement.place_in(cluster, job, task))
     # torchrun comes first, since it may itself be one task of SLURM or of TF_CONFIG.
     if job is None and task is None and os.environ.get("WORLD_SIZE"):
         return _under_torchrun()
-    if (place := _placing.from_tf_config(job, task)) is not None:
+    if (place := placement.from_tf_config(job, task)) is not None:
         return _in_cluster(place)
     if job is not None or task is not None:
         raise ValueError("job= and task= need a cluster: pass one, or set TF_CONFIG")
@@ -42,7 +42,7 @@ def launcher_has_store() -> bool:
     return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
 
 
-def _in_cluster(place: _placing.Place) -> Seat | None:
+def _in_cluster(place: placement.Place) -> Seat | None:
     cluster = place.cluster
     if "ps" in cluster.jobs and cluster.num_tasks("ps"):
         raise ValueError(
@@ -51,8 +51,8 @@ def _in_cluster(place: _placing.Place) -> Seat | None:
         )
     if place.job == "evaluator":
         return None
-    tasks = _placing.trainers(cluster)
-    if others := [job for job in cluster.jobs if job not in _placing.JOBS]:
+    tasks = placement.trainers(cluster)
+    if others := [job for job in cluster.jobs if job not in placement.JOBS]:
         if len(cluster.jobs) > 1:
             raise ValueError(
                 f"init() does not know what job {others[0]!r} does. Where there are several jobs, "
@@ -68,7 +68,7 @@ def _in_cluster(place: _placing.Place) -> Seat | None:
     if len(tasks) == 1:
         return None
     addresses = [cluster.task_address(*each) for each in tasks]
-    hosts, ports = zip(*(_placing.host_and_port(str(each)) for each in addresses), strict=True)
+    hosts, ports = zip(*(placement.host_and_port(str(each)) for each in addresses), strict=True)
     if ports[0] == 0:
         raise ValueError(f"The others cannot find the chief at {addresses[0]!r}: give it a port")
     rank = tasks.index((place.job, place.task))

@@ -18,7 +18,7 @@ import llvmlite
 import numba
 from numba.core import caching, compiler, serialize
 
-from stepwell.kernels.cpu import cache
+from stepwell import _kernel_cache as cache
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 

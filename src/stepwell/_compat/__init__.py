@@ -1,0 +1,1 @@
+"""The only home of torch's private names, with a module for each subject."""

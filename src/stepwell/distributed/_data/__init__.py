@@ -1,0 +1,1 @@
+"""Dividing the data among the ranks, and keeping them in step."""

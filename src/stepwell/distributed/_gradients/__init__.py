@@ -1,0 +1,1 @@
+"""Keeping the ranks' models alike: first weights, and the reduction of gradients."""

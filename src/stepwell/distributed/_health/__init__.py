@@ -1,0 +1,1 @@
+"""Finding out which rank has failed. Other packages use `failure_detection` alone."""

@@ -1,0 +1,1 @@
+"""Starting the ranks, and bringing them together in a process group."""
