@@ -16,10 +16,10 @@ from stepwell.jobs._schema import Settings
 SNAPSHOT = Path(__file__).with_name("public_surface.txt")
 # Classes that users never name, but whose objects are handed to them.
 HANDED_OUT = [
-    "stepwell.v1._connection.Connection",
-    "stepwell.v1._device_setter.DeviceSetter",
-    "stepwell.v1._graph_import.ImportedSaver",
-    "stepwell.v1._raw_session.RawSession",
+    "stepwell.v1._sessions.connection.Connection",
+    "stepwell.v1._sessions.device_setter.DeviceSetter",
+    "stepwell.v1._saving.graph_import.ImportedSaver",
+    "stepwell.v1._sessions.raw_session.RawSession",
     "stepwell.graph._inputs.Input",
 ]
 

@@ -10,7 +10,7 @@ import torch
 from stepwell import schedules
 from stepwell.dialects.decay_keys import KEYS, read_decay
 from stepwell.dialects.hparams import HParams
-from stepwell.v1 import _decay as v1
+from stepwell.v1._optimizers import decay as v1
 from tests.oracle import ANSWERS
 
 RECORDED = json.loads((ANSWERS / "schedules.json").read_text())

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from stepwell.v1 import _gradients as v1
+from stepwell.v1._optimizers import gradients as v1
 from tests.oracle import ANSWERS
 
 RECORDED = json.loads((ANSWERS / "gradients.json").read_text())

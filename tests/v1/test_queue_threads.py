@@ -9,9 +9,9 @@ import pytest
 import torch
 
 from stepwell import v1
-from stepwell.data._queues import buffer
-from stepwell.data._queues.waiting import poll
+from stepwell.data._waiting import poll
 from stepwell.errors import CancelledError, OutOfRangeError, StepwellError
+from stepwell.v1._queues import buffer
 from tests.helpers import run_python
 from tests.v1.threads import drain, in_thread, no_hang_or_stray_thread, running  # noqa: F401
 

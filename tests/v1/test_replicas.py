@@ -9,7 +9,7 @@ from torch import nn
 
 from stepwell import v1
 from stepwell.errors import StepwellError
-from stepwell.v1._connection import has_servers
+from stepwell.v1._sessions.connection import has_servers
 from tests.distributed import servers
 from tests.oracle import ANSWERS
 from tests.session import processes

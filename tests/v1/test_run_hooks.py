@@ -11,7 +11,7 @@ from torch import nn
 
 from stepwell import v1
 from stepwell.errors import OutOfRangeError
-from stepwell.v1._hooks import waiting
+from stepwell.v1._sessions.hooks import waiting
 from tests.distributed import servers
 from tests.graph import recorded_graphs as graphs
 from tests.oracle import ANSWERS

@@ -13,7 +13,7 @@ from torch import nn
 
 import stepwell as sw
 from stepwell import v1
-from stepwell.data._queues.waiting import poll
+from stepwell.data._waiting import poll
 from stepwell.errors import CheckpointError, ClusterError, RecoverableError, StepwellError
 from tests.helpers import assert_same_bits
 from tests.v1.saving import Training, contents, dense, loss_of

@@ -116,7 +116,7 @@ def test_a_step_counts_no_histogram_and_clips_no_copy():
     model, train_op = started(CASES["momentum"])
     with (
         mock.patch("stepwell.v1._summaries.histogram_of") as counted,
-        mock.patch("stepwell.v1._train_op.clip_by_global_norm") as clipped,
+        mock.patch("stepwell.v1._optimizers.train_op.clip_by_global_norm") as clipped,
     ):
         advance(model, train_op, 2)
     assert (counted.called, clipped.called, model.weight.grad) == (False, False, None)

@@ -8,7 +8,7 @@ from concurrent.futures import Future
 import pytest
 
 from stepwell import v1
-from stepwell.data._queues.waiting import poll
+from stepwell.data._waiting import poll
 
 LIMIT_SECONDS = 60
 

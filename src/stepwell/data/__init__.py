@@ -1,8 +1,8 @@
 """Input for training."""
 
+from stepwell.data._coordinator import Coordinator
 from stepwell.data._features.hashing import hash_buckets, hash_cross
 from stepwell.data._features.vocabulary import Vocabulary
-from stepwell.data._queues.coordinator import Coordinator
 from stepwell.data._records._dataset import TFRecordDataset
 from stepwell.data._records._ragged import Ragged
 from stepwell.data._records._reading import read_records

@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
-from stepwell.data._queues.ops import Op
-from stepwell.data._queues.runner import QueueRunner
+from stepwell.v1._queues.ops import Op
+from stepwell.v1._queues.runner import QueueRunner
 
 LOSS_AVERAGE = "/avg"  # follows the name of a loss
 

@@ -13,7 +13,7 @@ from stepwell.errors import StepwellError
 from stepwell.formats.protos.event import Event, SessionLog
 from stepwell.graph._writing import as_graph_def, is_proto, serialized
 from stepwell.summary import EventWriter
-from stepwell.v1._graph_export import resolved
+from stepwell.v1._saving.graph_export import resolved
 from stepwell.v1._summaries import parsed
 
 Step = int | Tensor | None

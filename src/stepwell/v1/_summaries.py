@@ -9,11 +9,11 @@ from typing import Any
 
 from google.protobuf.message import DecodeError
 
-from stepwell.data._queues.ops import Op, value_of
 from stepwell.formats.protos.summary import Summary
 from stepwell.summary._event_writer import scalar_of
 from stepwell.summary._histogram import histogram_of
 from stepwell.v1._default_graph import Graph, default_graph
+from stepwell.v1._queues.ops import Op, value_of
 
 SUMMARIES = "summaries"
 Collections = Iterable[str] | None

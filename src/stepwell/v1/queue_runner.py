@@ -5,9 +5,9 @@ from __future__ import annotations
 import logging
 import threading
 
-from stepwell.data._queues.coordinator import Coordinator
-from stepwell.data._queues.runner import QueueRunner
+from stepwell.data._coordinator import Coordinator
 from stepwell.v1._default_graph import default_graph
+from stepwell.v1._queues.runner import QueueRunner
 
 __all__ = ["QueueRunner", "add_queue_runner", "start_queue_runners"]
 

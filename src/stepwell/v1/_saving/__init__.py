@@ -1,0 +1,4 @@
+"""tf.train's savers, by name and by object, and its graph files.
+
+The rest of `v1` uses `saver`, `graph_export` and `gathering`.
+"""
