@@ -80,3 +80,11 @@ def test_wrappers_are_taken_off_for_a_block(wrap):
         assert bare is model
         assert bare[0] is layer
     assert modules.own_children(model) == before
+
+
+def test_a_module_can_convert_its_own_tensors():
+    class Own(modules.SelfConverting):
+        def _convert_tensors(self, function):
+            self.held = function(torch.ones(1))
+
+    assert nn.Sequential(Own()).double()[0].held.dtype == torch.float64

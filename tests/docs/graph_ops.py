@@ -7,7 +7,7 @@ from pathlib import Path
 from stepwell.graph import _ops
 from stepwell.graph._ops.table import table
 from stepwell.graph._ops.variables import WRITES
-from stepwell.graph._selection import BUILT_IN
+from stepwell.graph._subgraph import BUILT_IN
 from tests.helpers import ROOT
 
 PAGE = ROOT / "docs" / "graph-ops.md"

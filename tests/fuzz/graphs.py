@@ -59,7 +59,7 @@ class Fuzzer:
                 repr(run)
                 model = run.module(inputs, answer["outputs"])
                 # A damaged loop may never end, so those are only planned.
-                if not any(node.op == "LoopCond" for node in run._graph):
+                if not any(node.op == "LoopCond" for node in run._imported.graph):
                     model(**inputs)
         except StepwellError:
             return False

@@ -11,7 +11,6 @@ import torch
 import stepwell as sw
 from stepwell.errors import GraphError, NonFiniteError
 from stepwell.formats.protos.tensor import DataType
-from stepwell.graph._nodes import Ref
 from stepwell.graph._ops import table
 from stepwell.graph._run import run_from
 from tests.graph import recorded_graphs as recorded
@@ -50,7 +49,11 @@ def test_state_is_named_as_in_the_graph_and_has_no_slots(run, imported):
     assert [name for name, _ in model.named_buffers()] == ["centres", "smooth"]
     dotted = imported("partitioned_and_renamed-reference").module([], "second.w")
     assert list(dotted.state_dict()) == ["second_w"]
-    assert run.module([], "beta1_power")() == run._saved("beta1_power") == pytest.approx(0.9)
+    assert (
+        run.module([], "beta1_power")()
+        == run._imported.restorer.saved("beta1_power")
+        == pytest.approx(0.9)
+    )
 
 
 def test_modules_go_on_sharing(run):
@@ -179,8 +182,10 @@ def test_unsupported_ops_are_listed_together_with_a_cut(imported):
 
 
 def test_a_variables_read_can_be_fed(run):
-    feeds = {Ref("x"): X, Ref("w/read"): torch.tensor([2.0, 0.0])}
-    assert run._evaluate([Ref("mul")], feeds)[0].tolist() == [[2, 0], [6, 0]]
+    assert run.module(["x", "w/read"], "mul")(X, torch.tensor([2.0, 0.0])).tolist() == [
+        [2, 0],
+        [6, 0],
+    ]
 
 
 def test_tensors_inside_control_flow(imported):
@@ -242,7 +247,7 @@ def test_a_first_call_in_inference_mode_does_not_spoil_training():
 
 def test_casts_to_float32_follow_the_modules_dtype():
     names, run = recorded_training.answer("lstm")["inputs"], recorded_training.load("lstm")
-    cast = run._graph.proto.node.add(name="cast", op="Cast", input=run.losses[:1])
+    cast = run._imported.graph.proto.node.add(name="cast", op="Cast", input=run.losses[:1])
     cast.attr["DstT"].type = DataType.Value("DT_FLOAT")
-    model = run_from(run._meta, run._reader.path).module(names, "cast").double()
+    model = run_from(run._imported.meta, run._imported.reader.path).module(names, "cast").double()
     assert model(*recorded_training.inputs("lstm", 0)).dtype == torch.float64

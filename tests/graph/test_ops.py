@@ -10,7 +10,7 @@ from stepwell.graph._files import read_meta_graph
 from stepwell.graph._inputs import resolve
 from stepwell.graph._ops import table
 from stepwell.graph._roles import Roles
-from stepwell.graph._selection import Selection
+from stepwell.graph._subgraph import Subgraph
 from tests.docs.graph_ops import families
 from tests.graph import recorded_graphs
 from tests.graph.recorded_ops import CASES, described, inputs_of, node_of, unpacked
@@ -128,9 +128,9 @@ def test_every_op_has_a_recorded_answer(tmp_path):
             [resolve(roles.graph, each) for each in names]
             for names in (answer["outputs"], answer["calls"][0]["inputs"])
         )
-        selection = Selection(roles, outputs, inputs)
-        selection.add_updates()
-        answered |= WITH_STATE.intersection(node.op for node in selection.nodes.values())
+        subgraph = Subgraph(roles, outputs, inputs)
+        subgraph.add_updates()
+        answered |= WITH_STATE.intersection(node.op for node in subgraph.nodes.values())
     ours = {op for ops in families().values() for op in ops}
     assert len(ours) > 300
     assert ours - answered == set()

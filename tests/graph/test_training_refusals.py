@@ -51,7 +51,7 @@ def test_the_cause_is_named(name, words):
     with pytest.raises(GraphError) as refusal:
         run.optimizer()
     assert words in str(refusal.value)
-    (facts,) = recover.describe(run)
+    (facts,) = recover.describe(run._imported)
     assert words in facts["problems"][0]
     assert run.losses == ["Mean"]
     if name in NEED_A_VALUE:
@@ -108,8 +108,8 @@ def test_gradients_of_several_tensors_are_those_of_their_sum():
 
 def edited(name, change):
     run = load(name)
-    change(run._meta.graph_def.node)
-    return Run(run._meta, run._reader)
+    change(run._imported.meta.graph_def.node)
+    return Run(run._imported.meta, run._imported.reader)
 
 
 def test_powers_of_other_betas_are_refused():
@@ -125,13 +125,13 @@ def test_a_graph_for_inference_has_no_optimizer():
         del nodes[[node.name for node in nodes].index("gradients/Shape") :]
 
     run = edited("unsummed", change)
-    assert run.losses == recover.describe(run) == []
+    assert run.losses == recover.describe(run._imported) == []
     with pytest.raises(GraphError, match="has no optimizer"):
         run.optimizers()
 
 
 def test_the_description_is_plain():
-    assert json.loads(json.dumps(recover.describe(load("optimize_loss")))) == [
+    assert json.loads(json.dumps(recover.describe(load("optimize_loss")._imported))) == [
         {
             "name": "OptimizeLoss/train",
             "kind": "Adagrad",

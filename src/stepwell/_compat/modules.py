@@ -6,7 +6,7 @@ import contextlib
 import copy
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, Self
 
 from torch import Tensor
 from torch.nn import Module
@@ -63,6 +63,17 @@ def is_extra_state(key: str) -> bool:
 def convert_tensors(module: Module, function: Callable[[Tensor], Tensor]) -> None:
     """Replace a module's tensors with what `function` makes of them, as `Module.to` does."""
     module._apply(function)
+
+
+class SelfConverting(Module):
+    """A module that does the work of `to`, `cuda`, `half` and their like by its own method."""
+
+    def _convert_tensors(self, function: Callable[[Tensor], Tensor]) -> None:
+        raise NotImplementedError
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        self._convert_tensors(fn)
+        return self
 
 
 def detach_tables(double: Module) -> None:

@@ -9,9 +9,10 @@ from typing import Any
 
 from stepwell.errors import GraphError
 from stepwell.graph import _files, _from_torch
+from stepwell.graph._imported import ImportedGraph
 from stepwell.graph._inputs import Input, describe
 from stepwell.graph._nodes import Graph, Ref
-from stepwell.graph._run import Run, run_from
+from stepwell.graph._run import imported_graph, run_from
 from stepwell.graph._training import recover
 
 Facts = dict[str, Any]
@@ -35,22 +36,24 @@ def graph_alone(file: str) -> Facts:
 
 def _facts(meta: Any, prefix: str | None) -> Facts:
     facts: Facts = {"nodes": len(meta.graph_def.node), "source": "tensorflow"}
-    if _from_torch.is_drawing(meta):
+    if _from_torch.is_torch_diagram(meta):
         with _noting(facts, "inputs"):
             graph = Graph(meta.graph_def)
             fed = (describe(graph, Ref(node.name)) for node in graph if node.op == "Placeholder")
             facts["inputs"] = _inputs(fed)
         return facts | {"source": "torch"}
     with _noting(facts, "graph"), warnings.catch_warnings(action="ignore"):
-        run = run_from(meta, prefix)
+        imported = imported_graph(run := run_from(meta, prefix))
         with _noting(facts, "inputs"):
             facts["inputs"] = _inputs(run.inputs.values())
         with _noting(facts, "losses"):
             facts["losses"] = list(run.losses)
         with _noting(facts, "optimizers"):
-            facts["optimizers"] = recover.describe(run)
+            facts["optimizers"] = recover.describe(imported)
         with _noting(facts, "unsupported ops"):
-            facts["unsupported_ops"] = run._unsupported(_results(run, facts.get("losses", ())))
+            facts["unsupported_ops"] = imported.unsupported(
+                _results(imported, facts.get("losses", ()))
+            )
     return facts
 
 
@@ -65,11 +68,11 @@ def _inputs(inputs: Iterable[Input]) -> Facts:
     }
 
 
-def _results(run: Run, losses: list[str]) -> list[Ref]:
+def _results(imported: ImportedGraph, losses: list[str]) -> list[Ref]:
     """The losses. Without any, the ends of the graph that do not save, summarise or initialise."""
     if losses:
         return [Ref.parse(name) for name in losses]
-    graph, roles = run._graph, run._roles
+    graph, roles = imported.graph, imported.roles
     upkeep = ("NoOp", "Save", "Restore", "Sharded", "MergeV2", "VarIsInit", "IsVariableInit")
     own = {
         node.name
@@ -79,12 +82,12 @@ def _results(run: Run, losses: list[str]) -> list[Ref]:
         and not node.name.startswith("save")
     }
     last = (name for name in own if all(each.name not in own for each in graph.readers(name)))
-    return [Ref(name) for name in last if not _initialises(run, name)]
+    return [Ref(name) for name in last if not _initialises(imported, name)]
 
 
-def _initialises(run: Run, name: str) -> bool:
-    readers = run._graph.readers(name)
-    return bool(readers) and all(each.name in run._roles.targets for each in readers)
+def _initialises(imported: ImportedGraph, name: str) -> bool:
+    readers = imported.graph.readers(name)
+    return bool(readers) and all(each.name in imported.roles.targets for each in readers)
 
 
 @contextlib.contextmanager

@@ -38,7 +38,7 @@ class Budget:
 
 
 def decode(attribute: Any) -> Any:
-    """Text is `str`, a list is a tuple, and a function is its name."""
+    """An attribute's value. Text is `str`, a list is a tuple, and a function is its name."""
     kind = attribute.WhichOneof("value")
     if kind == "list":
         fields = attribute.list.ListFields()
@@ -58,12 +58,12 @@ def dtype_of(number: int) -> torch.dtype | str:
 
 
 def shape_of(proto: Any) -> Shape:
-    """None stands for an unknown rank, or an unknown size."""
+    """A shape's sizes. None stands for an unknown rank, or an unknown size."""
     return None if proto.unknown_rank else tuple(d.size if d.size >= 0 else None for d in proto.dim)
 
 
 def tensor_of(proto: Any) -> torch.Tensor | NDArray[np.object_]:
-    """Strings come as an array of `bytes`."""
+    """A TensorProto's value. Strings come as an array of `bytes`."""
     dtype = BY_NUMBER.get(proto.dtype % _REFERENCE)
     if dtype is None or dtype.field is None:
         raise ValueError(f"a constant of {dtype_of(proto.dtype)} cannot be read")

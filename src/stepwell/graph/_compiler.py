@@ -18,10 +18,10 @@ from stepwell.errors import GraphError
 from stepwell.graph._attributes import Budget
 from stepwell.graph._nodes import Node, Ref
 from stepwell.graph._ops.table import bind
-from stepwell.graph._order import Loop, Order
+from stepwell.graph._order import ExecutionOrder, WhileLoop
 from stepwell.graph._roles import ENTERS, READS, SWITCHES, VARIABLES
-from stepwell.graph._selection import ALIASES, EXITS, MERGES, NEXTS, Selection
 from stepwell.graph._source import Guard, Statement, listed, test
+from stepwell.graph._subgraph import ALIASES, EXITS, MERGES, NEXTS, Subgraph
 
 _NEVER = "False"  # in a guard: a constant has ruled this branch out
 _ARITY = {
@@ -38,26 +38,26 @@ class _Value(NamedTuple):
 class Compiler:
     """The function takes the fed values and `variables`, and returns the outputs and `written`."""
 
-    def __init__(self, selection: Selection, outputs: Sequence[Ref]) -> None:
-        self._selection, self._roles = selection, selection.roles
+    def __init__(self, subgraph: Subgraph, outputs: Sequence[Ref]) -> None:
+        self._subgraph, self._roles = subgraph, subgraph.roles
         self._numbers = itertools.count()
         self._budget = Budget()
         self.functions: dict[str, tuple[str, Callable[..., Any]]] = {}  # each with its op's name
         self.constants: dict[str, Any] = {}
         self.variables: dict[str, str] = {}  # by the name of its local, each variable's own
         self.written: dict[str, None] = {}  # the locals whose new value is to be stored
-        self._values = {ref: _Value(self._name("x")) for ref in selection.fed}
+        self._values = {ref: _Value(self._name("x")) for ref in subgraph.fed}
         fed = listed([value.name for value in self._values.values()])
         self._guards: dict[str, Guard] = {}
         self._branches: dict[_Value, tuple[str, str]] = {}
         self._opposites: set[Guard] = set()
         self._ports: dict[str, set[int]] = defaultdict(set)
-        for ref in itertools.chain(outputs, *(node.inputs for node in selection.nodes.values())):
-            if ref not in selection.fed:
+        for ref in itertools.chain(outputs, *(node.inputs for node in subgraph.nodes.values())):
+            if ref not in subgraph.fed:
                 self._ports[ref.node].add(ref.port)
-        self._changing = {self._roles.targets.get(name) for name in selection.nodes}
+        self._changing = {self._roles.targets.get(name) for name in subgraph.nodes}
 
-        order = Order(selection)
+        order = ExecutionOrder(subgraph)
         self._refuse_loops_tensors(order, outputs)
         self._block: list[Statement] = []
         self._emit(order.items)
@@ -68,20 +68,20 @@ class Compiler:
         used = self.function.all_reads()
         self.constants = {name: value for name, value in self.constants.items() if name in used}
 
-    def _refuse_loops_tensors(self, order: Order, outputs: Sequence[Ref]) -> None:
+    def _refuse_loops_tensors(self, order: ExecutionOrder, outputs: Sequence[Ref]) -> None:
         inside = [ref for ref in outputs if order.is_in_loop(ref.node)]
-        for node in self._selection.nodes.values():
+        for node in self._subgraph.nodes.values():
             if node.op not in ENTERS and order.is_in_loop(node.name):
-                inside += [ref for ref in node.inputs if ref in self._selection.fed]
+                inside += [ref for ref in node.inputs if ref in self._subgraph.fed]
         if inside:
             raise GraphError(
                 f"'{inside[0]}' is inside a while loop, where it has a value for each turn. "
                 "Name a tensor before or after the loop."
             )
 
-    def _emit(self, items: Iterable[Node | Loop]) -> None:
+    def _emit(self, items: Iterable[Node | WhileLoop]) -> None:
         for item in items:
-            if isinstance(item, Loop):
+            if isinstance(item, WhileLoop):
                 self._loop(item)
             else:
                 self._node(item)
@@ -181,7 +181,7 @@ class Compiler:
             self._block.append(Statement(lines, node, reads=names, makes=[made[port]]))
         self._give(node, made, guard)
 
-    def _loop(self, loop: Loop) -> None:
+    def _loop(self, loop: WhileLoop) -> None:
         guard = Guard()
         for node in loop.enters:
             (value,), own = self._inputs(node)
@@ -193,7 +193,7 @@ class Compiler:
         for node, name in results.items():
             self._give(node, {0: name}, guard)
 
-    def _turns(self, loop: Loop, results: dict[Node, str], guard: Guard) -> None:
+    def _turns(self, loop: WhileLoop, results: dict[Node, str], guard: Guard) -> None:
         graph, outer, branches = self._roles.graph, self._block, dict(self._branches)
         carried, firsts, nexts = [self._name("m") for _ in loop.merges], [], []
         for node, name in zip(loop.merges, carried, strict=True):
@@ -235,7 +235,7 @@ class Compiler:
         if len(node.inputs) != _ARITY.get(node.op, len(node.inputs)):
             raise GraphError(f"{node!r} cannot have {len(node.inputs)} inputs")
         inputs = [self._value(ref) for ref in node.inputs]
-        waits = (self._guards.get(name, Guard()) for name in self._selection.controls(node))
+        waits = (self._guards.get(name, Guard()) for name in self._subgraph.controls(node))
         return inputs, Guard().union(*(value.guard for value in inputs), *waits)
 
     def _value(self, ref: Ref) -> _Value:

@@ -117,7 +117,7 @@ def _graph_of(prefix: str) -> str:
 
 
 def _any_graph(folder: str, like: str = "") -> str | None:
-    """Many scripts write the graph only once, with the first checkpoint."""
+    """The best graph file in a folder. Many scripts write one only with the first checkpoint."""
 
     def rank(path: str) -> tuple[bool, int, str]:
         prefix = path.removesuffix(".meta")

@@ -13,9 +13,9 @@ from torch import Tensor, fx
 from torch.export import Dim, ExportedProgram
 from torch.nn import Module
 from torch.nn.parameter import is_lazy
-from torch.utils import _pytree
 
-from stepwell.checkpoint._modules import unwrapped
+from stepwell._compat import pytree
+from stepwell._compat.modules import unwrapped
 from stepwell.errors import GraphError
 from stepwell.formats.checkpoints.dtypes import BY_NAME
 from stepwell.formats.protos.graph import MetaGraphDef, VariableDef
@@ -36,11 +36,11 @@ def program_of(module: Module, example_inputs: Any) -> ExportedProgram:
     if any(map(is_lazy, module.parameters())):
         raise ValueError("The model has lazy layers. Run one forward pass first.")
     # Copies, since the program keeps its examples, and a slice would bring its whole data set.
-    given = _pytree.tree_map_only(Tensor, lambda x: x.detach().clone(), example_inputs)
+    given = pytree.tree_map_only(Tensor, lambda x: x.detach().clone(), example_inputs)
     args = () if isinstance(given, dict) else given if isinstance(given, tuple) else (given,)
     kwargs = given if isinstance(given, dict) else None
     batches: Any = torch.export.ShapesCollection()
-    for each in _pytree.tree_leaves(given):
+    for each in pytree.tree_leaves(given):
         if isinstance(each, Tensor) and each.ndim and len(each) > 1:
             batches[each] = {0: Dim.AUTO}
     with unwrapped(module) as bare:
@@ -56,7 +56,7 @@ def program_of(module: Module, example_inputs: Any) -> ExportedProgram:
 
 
 def meta_graph_of(program: ExportedProgram, *, with_program: bool) -> Any:
-    drawing = _Drawing(program)
+    drawing = _Diagram(program)
     for node in program.graph.nodes:
         drawing.add(node)
     if with_program:
@@ -69,13 +69,13 @@ def holds_program(meta: Any) -> bool:
     return PROGRAM in meta.collection_def
 
 
-def is_drawing(meta: Any) -> bool:
+def is_torch_diagram(meta: Any) -> bool:
     """Whether the nodes stand for torch's operations, which TensorFlow's names never look like."""
     return holds_program(meta) or any("::" in node.op for node in meta.graph_def.node)
 
 
 def load_program(meta: Any) -> ExportedProgram:
-    """This unpickles, and so runs whatever code the file's author chose."""
+    """Load a graph's torch program. This unpickles, and so runs any code that the file holds."""
     try:
         (data,) = meta.collection_def[PROGRAM].bytes_list.value
         return torch.export.load(io.BytesIO(data))
@@ -83,7 +83,7 @@ def load_program(meta: Any) -> ExportedProgram:
         raise GraphError(f"torch {torch.__version__} cannot load the program: {error}") from error
 
 
-class _Drawing:
+class _Diagram:
     def __init__(self, program: ExportedProgram) -> None:
         self.meta = MetaGraphDef()
         self.meta.graph_def.versions.producer = _PRODUCER
@@ -98,7 +98,7 @@ class _Drawing:
         if node.op == "placeholder":
             self._add_input(node, value)
         elif node.op == "output":
-            for each in _pytree.tree_leaves(node.args):
+            for each in pytree.tree_leaves(node.args):
                 if each in self._refs and each.name in self._outputs:
                     made = self._node("output", "Identity", each.meta.get("val"), [each])
                     _describe(self._signature.outputs[made.name], made)
@@ -129,12 +129,12 @@ class _Drawing:
         callers = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
         scope = callers[-1] if callers else ""
         name = "/".join(filter(None, [*scope.split("."), op.rpartition(":")[2]]))
-        sources = [each for each in _pytree.tree_leaves((node.args, node.kwargs)) if _is_node(each)]
+        sources = [each for each in pytree.tree_leaves((node.args, node.kwargs)) if _is_node(each)]
         made = self._node(name, op, value, sources)
         self._refs[node] = Ref(made.name)
         names = [each.name for each in schema.arguments] if schema else []
         for key, setting in (dict(zip(names, node.args, strict=False)) | node.kwargs).items():
-            if setting is not None and not any(map(_is_node, _pytree.tree_leaves(setting))):
+            if setting is not None and not any(map(_is_node, pytree.tree_leaves(setting))):
                 made.attr[key].s = str(setting).encode()
 
     def _node(self, name: str, op: str, value: Any, sources: list[fx.Node]) -> Any:

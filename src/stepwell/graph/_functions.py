@@ -159,7 +159,7 @@ class _Inliner:
     def _branch(
         self, scope: str, function: tuple[str, Any], inputs: list[str], depth: int
     ) -> list[str]:
-        """Its results, and then a node that waits for its side effects."""
+        """A branch's results, and then a node that waits for its side effects."""
         pivot = inputs[0]
         results, done = self._copy(scope, *function, inputs[1:], pivot, depth)
         results = [self._new(scope, "Identity", each, f"^{pivot}") for each in results]

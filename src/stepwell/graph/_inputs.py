@@ -13,7 +13,7 @@ from torch import Tensor
 from stepwell.errors import GraphError
 from stepwell.graph._attributes import Shape
 from stepwell.graph._nodes import Graph, Ref
-from stepwell.graph._selection import ALIASES, PLACEHOLDERS
+from stepwell.graph._subgraph import ALIASES, PLACEHOLDERS
 
 _GRAPHS_WITH_SCALAR_SHAPES = 22  # before this version, a placeholder's shape [] meant any shape
 _DECLARED = PLACEHOLDERS | {"PlaceholderWithDefault"}

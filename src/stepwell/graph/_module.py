@@ -4,22 +4,23 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from stepwell._compat.modules import SelfConverting
 from stepwell.graph._devices import moved
 from stepwell.graph._inputs import describe, prepared
 from stepwell.graph._nodes import Ref
 from stepwell.graph._program import Program
 from stepwell.graph._roles import Roles
-from stepwell.graph._selection import Selection
+from stepwell.graph._subgraph import Subgraph
 from stepwell.graph._variables import Variables
 
 
-class GraphModule(nn.Module):
-    """Takes its `inputs` in order or by name, and returns its `outputs`."""
+class GraphModule(SelfConverting):
+    """A part of a graph, which takes `inputs` in order or by name, and returns `outputs`."""
 
     def __init__(
         self,
@@ -39,7 +40,7 @@ class GraphModule(nn.Module):
         given = tuple(self._fed)
         required = tuple(ref for ref in given if not self._fed[ref].optional)
         program = self._program(True, given)
-        read = {*program.variables, *self._selection(True, required).nodes}
+        read = {*program.variables, *self._subgraph(True, required).nodes}
         variables.lend(self, [name for name in variables.tensors if name in read])
         # Slots and strings are neither parameters nor buffers.
         self._fixed = {
@@ -85,17 +86,17 @@ class GraphModule(nn.Module):
                 raise TypeError(f"The input {name!r} is missing, of {list(self.inputs)}")
         return given
 
-    def _selection(self, training: bool, given: tuple[Ref, ...]) -> Selection:
-        selection = Selection(self._roles, self._fetched, given)
+    def _subgraph(self, training: bool, given: tuple[Ref, ...]) -> Subgraph:
+        subgraph = Subgraph(self._roles, self._fetched, given)
         if training:
-            selection.add_updates()
-        return selection
+            subgraph.add_updates()
+        return subgraph
 
     def _program(self, training: bool, given: tuple[Ref, ...]) -> Program:
         if (training, given) not in self._programs:
-            selection = self._selection(training, given)
-            self._programs[training, given] = Program(selection, self._fetched)
-            if skipped := selection.skipped:
+            subgraph = self._subgraph(training, given)
+            self._programs[training, given] = Program(subgraph, self._fetched)
+            if skipped := subgraph.skipped:
                 targets = sorted({self._roles.targets[name] for name in skipped})
                 needs = sorted({need for each in skipped.values() for need in each})
                 self._warning = (
@@ -116,10 +117,9 @@ class GraphModule(nn.Module):
         # A later call may write the variable before this one's backward pass has used it.
         return value.clone() if name in self._roles.changing else value
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+    def _convert_tensors(self, function: Callable[[Tensor], Tensor]) -> None:
         self._variables.adopt(self)
-        self._variables.convert(fn)
-        return self
+        self._variables.convert(function)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_programs": {}}  # type: ignore[no-untyped-call]

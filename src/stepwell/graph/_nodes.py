@@ -38,7 +38,7 @@ class Node:
         return attribute in self.proto.attr
 
     def get(self, attribute: str, default: Any = None) -> Any:
-        """Decoded anew at each call."""
+        """An attribute's value, decoded anew at each call."""
         if not self.has(attribute):
             return default
         try:

@@ -10,35 +10,35 @@ from collections.abc import Callable, Mapping
 from stepwell.errors import GraphError
 from stepwell.graph._nodes import Node
 from stepwell.graph._roles import ENTERS, SWITCHES
-from stepwell.graph._selection import EXITS, MERGES, NEXTS, Selection
+from stepwell.graph._subgraph import EXITS, MERGES, NEXTS, Subgraph
 
 _Frame = tuple[str, ...]  # the names of the loops round a node, outermost first
 _DEEPEST = 16  # Python compiles no more than 20 nested blocks
 
 
 @dataclasses.dataclass
-class Loop:
+class WhileLoop:
     condition: Node
     enters: list[Node] = dataclasses.field(default_factory=list)
     merges: list[Node] = dataclasses.field(default_factory=list)
-    head: list[Node | Loop] = dataclasses.field(default_factory=list)  # runs before the test
+    head: list[Node | WhileLoop] = dataclasses.field(default_factory=list)  # runs before the test
     switches: list[Node] = dataclasses.field(default_factory=list)
-    body: list[Node | Loop] = dataclasses.field(default_factory=list)
+    body: list[Node | WhileLoop] = dataclasses.field(default_factory=list)
     exits: list[Node] = dataclasses.field(default_factory=list)
 
 
-class Order:
-    def __init__(self, selection: Selection) -> None:
-        self._graph = graph = selection.roles.graph
-        self._writes = selection.roles.targets
+class ExecutionOrder:
+    def __init__(self, subgraph: Subgraph) -> None:
+        self._graph = graph = subgraph.roles.graph
+        self._writes = subgraph.roles.targets
         self._places = {name: place for place, name in enumerate(graph.nodes)}
         self._sources = {
             name: {
                 source
-                for source in selection.sources(node)
+                for source in subgraph.sources(node)
                 if not (node.op in MERGES and graph[source].op in NEXTS)
             }
-            for name, node in selection.nodes.items()
+            for name, node in subgraph.nodes.items()
         }
         self._frames: dict[str, _Frame] = {}
         for name in _sorted(self._sources, self._rank):
@@ -49,7 +49,7 @@ class Order:
         return name in self._frames and bool(self._seen_from(name))
 
     def _rank(self, name: str) -> tuple[bool, int]:
-        """Writes go last, so that a read which is not made to wait for one sees the old value."""
+        """A node's sort key. Writes go last, so that an unordered read sees the old value."""
         return name in self._writes, self._places[name]
 
     def _seen_from(self, name: str) -> _Frame:
@@ -68,7 +68,7 @@ class Order:
             raise GraphError(f"{node!r} is in no while loop")
         return frame
 
-    def _items(self, names: list[str], depth: int) -> list[tuple[Node | Loop, list[str]]]:
+    def _items(self, names: list[str], depth: int) -> list[tuple[Node | WhileLoop, list[str]]]:
         """Each item of one frame, and the nodes that it is made of."""
         leaders: dict[_Frame, str] = {}  # one node stands for each inner loop
         leader_of, members = {}, defaultdict(list)
@@ -87,13 +87,13 @@ class Order:
             for n in _sorted(sources, self._rank)
         ]
 
-    def _loop(self, names: list[str], depth: int) -> Loop:
+    def _loop(self, names: list[str], depth: int) -> WhileLoop:
         items = self._items(names, depth)
         tests = [item for item, _ in items if isinstance(item, Node) and item.op == "LoopCond"]
         if len(tests) != 1:
             name = self._frames[names[0]][depth - 1]
             raise GraphError(f"The while loop {name!r} has {len(tests)} conditions, and not one")
-        loop, in_body = Loop(tests[0]), set[str]()
+        loop, in_body = WhileLoop(tests[0]), set[str]()
         for item, members in items:
             is_late = any(self._sources[name] & in_body for name in members)
             if isinstance(item, Node) and (part := self._part(loop, item)) is not None:
@@ -104,7 +104,7 @@ class Order:
             in_body.update(members if is_late else ())
         return loop
 
-    def _part(self, loop: Loop, node: Node) -> list[Node] | None:
+    def _part(self, loop: WhileLoop, node: Node) -> list[Node] | None:
         if node.op in ENTERS:
             return loop.enters
         if node.op in EXITS:

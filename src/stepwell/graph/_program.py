@@ -14,16 +14,16 @@ from stepwell.errors import GraphError, NonFiniteError
 from stepwell.graph._compiler import HELPERS, Compiler
 from stepwell.graph._devices import CPU, moved, on_device, placed
 from stepwell.graph._nodes import Ref
-from stepwell.graph._selection import Selection, unsupported
 from stepwell.graph._source import render
+from stepwell.graph._subgraph import Subgraph, unsupported
 
 
 class Program:
-    def __init__(self, selection: Selection, outputs: Sequence[Ref]) -> None:
-        require_runnable(selection)
+    def __init__(self, subgraph: Subgraph, outputs: Sequence[Ref]) -> None:
+        require_runnable(subgraph)
         # Folded constants outlive whatever mode the first caller is in.
         with torch.inference_mode(False), torch.autocast("cpu", enabled=False):
-            compiler = Compiler(selection, outputs)
+            compiler = Compiler(subgraph, outputs)
         self.variables = list(compiler.variables.values())
         self.written = [compiler.variables[local] for local in compiler.written]
         self._functions, self._constants = compiler.functions, compiler.constants
@@ -75,25 +75,25 @@ def _making(floats: torch.dtype, function: Callable[..., Any]) -> Callable[..., 
     return functools.partial(function, **dict.fromkeys(names, floats))
 
 
-def require_runnable(selection: Selection) -> None:
+def require_runnable(subgraph: Subgraph) -> None:
     problems = []
-    if missing := selection.missing():
+    if missing := subgraph.missing():
         problems.append(f"The outputs need {', '.join(map(repr, missing))}: add to the inputs.")
-    if ops := selection.unsupported():
+    if ops := subgraph.unsupported():
         problems.append(f"The outputs need ops that are not supported: {', '.join(ops)}.")
-        if cuts := _cuts(selection):
+        if cuts := _cuts(subgraph):
             problems.append(f"To do without them, add to the inputs: {', '.join(cuts)}.")
         problems.append("stepwell.graph.register_op adds an op.")
     if problems:
         raise GraphError(" ".join(problems))
 
 
-def _cuts(selection: Selection) -> list[str]:
+def _cuts(subgraph: Subgraph) -> list[str]:
     """The last tensors that come from an unsupported op, such as those of a queue."""
-    nodes, graph = selection.nodes, selection.roles.graph
+    nodes, graph = subgraph.nodes, subgraph.roles.graph
     bad = [node for node in nodes.values() if unsupported([node])]
-    behind = graph.ancestors((s for n in bad for s in selection.sources(n)), stop=selection.fed)
+    behind = graph.ancestors((s for n in bad for s in subgraph.sources(n)), stop=subgraph.fed)
     last = {node.name for node in bad} - behind.keys()
     refs = {ref for node in nodes.values() for ref in node.inputs if ref.node in last}
-    cuts = [repr(str(ref)) for ref in sorted(refs - selection.fed.keys())]
+    cuts = [repr(str(ref)) for ref in sorted(refs - subgraph.fed.keys())]
     return cuts if len(cuts) <= 8 else []

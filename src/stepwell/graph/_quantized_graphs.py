@@ -55,7 +55,7 @@ class _Rewriter:
             node.proto.input[position] = self._rounded[ref]
 
     def save_ranges(self) -> None:
-        """Have one SaveV2 write them, and its restore_all read them."""
+        """Have one SaveV2 write the new variables, and its restore_all read them."""
         savers = [node for node in self.graph if node.op == "SaveV2"]
         if not savers or not self._variables:
             return

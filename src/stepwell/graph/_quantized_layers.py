@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
+from stepwell._compat.modules import own_parameters
 from stepwell.graph._ops.quantization import quantize_and_dequantize
 
 DECAY = 0.999
@@ -23,7 +24,7 @@ def quantize_layers(model: nn.Module, bits: int) -> None:
     for name, layer in layers.items():
         if hasattr(layer, "weight_range"):
             raise ValueError(f"The layer {name!r} is quantised already")
-        if "weight" not in layer._parameters or parametrize.is_parametrized(layer, "weight"):
+        if "weight" not in own_parameters(layer) or parametrize.is_parametrized(layer, "weight"):
             raise ValueError(f"The weight of {name!r} is computed, and so cannot be quantised")
     for layer in layers.values():
         for name in "input_range", "weight_range":
@@ -40,7 +41,9 @@ class _Rounding:
     def __call__(self, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         x = self._rounded(args[0] if args else kwargs["input"], layer, "input_range")
         # An attribute hides the parameter, which optimizers and state dicts go on seeing.
-        vars(layer)["weight"] = self._rounded(layer._parameters["weight"], layer, "weight_range")
+        vars(layer)["weight"] = self._rounded(
+            own_parameters(layer)["weight"], layer, "weight_range"
+        )
         return ((x, *args[1:]), kwargs) if args else (args, {**kwargs, "input": x})
 
     def _rounded(self, x: Tensor, layer: nn.Module, buffer: str) -> Tensor:

@@ -12,7 +12,7 @@ from stepwell.formats.protos.graph import MetaGraphDef
 from stepwell.graph._module import GraphModule
 from stepwell.graph._quantized_graphs import quantized_graph
 from stepwell.graph._quantized_layers import quantize_layers
-from stepwell.graph._run import Run
+from stepwell.graph._run import Run, imported_graph
 
 _T = TypeVar("_T")
 
@@ -42,9 +42,9 @@ def quantize(model: _T, *, bits: int = 8) -> _T:
 @torch.no_grad()
 def _quantized_run(run: Run, bits: int) -> Run:
     meta = MetaGraphDef()
-    meta.CopyFrom(run._meta)
+    meta.CopyFrom(imported_graph(run).meta)
     meta.graph_def.CopyFrom(quantized_graph(meta.graph_def, bits))
-    quantized = Run(meta, run._reader)
+    quantized = Run(meta, imported_graph(run).reader)
     for name, tensor in run.variables.items():
         quantized.variables[name].copy_(tensor)
     return quantized

@@ -12,33 +12,44 @@ from torch import Tensor
 
 from stepwell.checkpoint._tensorflow import TensorFlowReader
 from stepwell.errors import CheckpointError, GraphError
-from stepwell.graph._restoring import Restorer, _Entry
+from stepwell.graph._restoring import CheckpointSlice, Restorer
 from stepwell.graph._roles import Roles
 from stepwell.graph._run import Run, _some
+from stepwell.graph._training._analysis import analyse
 from stepwell.graph._training._building import build
 from stepwell.graph._training._findings import Training
 from stepwell.graph._training._patterns import source
-from stepwell.graph._training._survey import survey
 from stepwell.graph._variables import Variables
 from stepwell.optim._recipe import AVERAGE
 
 
 class RestorableRun(Run):
-    """It keeps in memory what it restored, since the saver may prune that checkpoint."""
+    """A run that keeps in memory what it restored, since the saver may prune that checkpoint."""
 
     def __init__(self, meta: Any) -> None:
         super().__init__(meta, None)
-        self._restorer: _Held = _Held(self._roles, meta, {})
-        self._required = self._restorer.savers_entries()
-        local = {*self._roles.collection("local_variables")}
-        own = {name: _Entry(name) for name in self._roles.variables if name not in local}
+        self._held = self._imported.restorer = _MemoryRestorer(self._imported.roles, meta, {})
+        self._required = self._held.savers_entries()
+        local = {*self._imported.roles.collection("local_variables")}
+        own = {
+            name: CheckpointSlice(name)
+            for name in self._imported.roles.variables
+            if name not in local
+        }
         self._entries = own | self._required
         self._others: dict[str, Any] = {}  # what the checkpoint has beside variables, as tables
         self._in_use: dict[str, tuple[Any, Training, dict[str, Any]]] = {}
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        vars(self)["_held"] = self._imported.restorer
+
     def optimizer(self, **options: Any) -> Any:
         self._take_slots()
-        made, found = super().optimizer(**options), {each.name: each for each in survey(self)}
+        made, found = (
+            super().optimizer(**options),
+            {each.name: each for each in analyse(self._imported)},
+        )
         name = options.pop("name", None) or next(iter(found))
         self._in_use[name] = made, found[name], options
         return made
@@ -46,7 +57,9 @@ class RestorableRun(Run):
     def optimizers(self, **options: Any) -> Any:
         self._take_slots()
         made = super().optimizers(**options)
-        self._in_use |= {each.name: (made[each.name], each, options) for each in survey(self)}
+        self._in_use |= {
+            each.name: (made[each.name], each, options) for each in analyse(self._imported)
+        }
         return made
 
     def _by_key(self) -> dict[str, Tensor]:
@@ -56,27 +69,32 @@ class RestorableRun(Run):
 
     def _restoring(self, reader: TensorFlowReader) -> Callable[[], None]:
         """Read and check everything. Only the call of the result changes anything."""
-        found = Restorer(self._roles, self._meta, reader)
-        needed = self._required or self._roles.trainable
+        found = Restorer(self._imported.roles, self._imported.meta, reader)
+        needed = self._required or self._imported.roles.trainable
         if lacking := sorted(name for name in needed if name not in found.entries):
             raise CheckpointError(f"{reader.path} lacks {_some(lacking)}; nothing changed.")
         try:
-            held = _Held(self._roles, self._meta, {n: found.saved(n) for n in found.entries})
+            held = _MemoryRestorer(
+                self._imported.roles,
+                self._imported.meta,
+                {n: found.saved(n) for n in found.entries},
+            )
         except GraphError as error:
             raise CheckpointError(f"{reader.path} does not fit; nothing changed. {error}") from None
         used = {entry.key for entry in found.entries.values()}
         others = {key: reader.read(key) for key in held.savers_keys() & reader.shapes.keys() - used}
 
         def commit() -> None:
-            self._reader, self._restorer, self._others = reader, held, others
+            self._imported.reader, self._others = reader, others
+            self._held = self._imported.restorer = held
             self._add_late_variables()
             self._assign(held.values)
-            self._step = self._saved_step()
-            for training in survey(self) if self._in_use else ():
+            self._imported.step = self._imported.saved_step()
+            for training in analyse(self._imported) if self._in_use else ():
                 if training.name in self._in_use:
                     optimizer, _, options = self._in_use[training.name]
                     options = {key: value for key, value in options.items() if key != "strict"}
-                    optimizer.load_state_dict(build(self, training, options).state_dict())
+                    optimizer.load_state_dict(build(self._imported, training, options).state_dict())
 
         return commit
 
@@ -85,11 +103,13 @@ class RestorableRun(Run):
         live = self._take_slots()
         values, parts = self._others | given, defaultdict(list)
         for name, (key, part) in self._entries.items():
-            is_had = name in self._required or name not in self._variables.faults
+            is_had = name in self._required or name not in self._imported.variables.faults
             if is_had and (name in live or key not in given):
-                value = self._value(name)
+                value = self._imported.value(name)
                 if isinstance(value, Tensor):
-                    value = value.detach().to("cpu", self._roles.variables[name].get("dtype"))
+                    value = value.detach().to(
+                        "cpu", self._imported.roles.variables[name].get("dtype")
+                    )
                 if part:
                     parts[key].append((part, value))
                 else:
@@ -102,15 +122,15 @@ class RestorableRun(Run):
             if optimizer._raw_weights is not None:
                 raise GraphError("The averages are in the model. Leave averaged() first.")
             state.update(self._state_of(optimizer, training))
-        self._restorer.keep(state)
+        self._held.keep(state)
         self._assign(state)
         return state
 
     def _state_of(self, optimizer: Any, training: Training) -> Iterator[tuple[str, Tensor]]:
-        """By the graph's variables."""
+        """An optimizer's state, by the names of the graph's variables."""
         shadows = training.average.shadows if training.average else {}
         for update in training.updates:
-            param = self._tensor(update.variable)
+            param = self._imported.tensor(update.variable)
             state = optimizer.state.get(param, {})
             yield from ((slot, state[key]) for key, slot in update.slots.items() if key in state)
             if update.variable in shadows and AVERAGE in optimizer._extras.get(param, {}):
@@ -118,9 +138,9 @@ class RestorableRun(Run):
             betas = optimizer.param_groups[0].get("betas", ())
             for role, beta in zip(("beta1_power", "beta2_power"), betas, strict=False):
                 power = float(np.float32(beta)) ** (optimizer._counts.updates + 1)
-                name = source(self._graph, update.inputs[role]).node
-                if name in self._roles.variables:
-                    yield name, torch.tensor(power, dtype=self._graph[name].get("dtype"))
+                name = source(self._imported.graph, update.inputs[role]).node
+                if name in self._imported.roles.variables:
+                    yield name, torch.tensor(power, dtype=self._imported.graph[name].get("dtype"))
 
     @torch.no_grad()
     def _assign(self, values: dict[str, Any]) -> None:
@@ -129,18 +149,18 @@ class RestorableRun(Run):
                 tensor.copy_(values[name])
 
     def _add_late_variables(self) -> None:
-        """Those whose initializers could not run."""
-        own = self._variables
+        """Give a tensor to each variable whose initializer could not run."""
+        own = self._imported.variables
         if own.faults:
             with torch.inference_mode(False):
-                fresh = Variables(self._roles, self._restorer)
+                fresh = Variables(self._imported.roles, self._imported.restorer)
             for name in [name for name in own.faults if name in fresh.tensors]:
                 own.tensors[name], own.keys[name] = fresh.tensors[name], fresh.keys[name]
                 del own.faults[name]
-            self._restorer.forget()
+            self._imported.restorer.forget()
 
 
-class _Held(Restorer):
+class _MemoryRestorer(Restorer):
     """Gives variables' values from memory, as if from a checkpoint."""
 
     def __init__(self, roles: Roles, meta: Any, values: dict[str, Any]) -> None:
@@ -150,14 +170,14 @@ class _Held(Restorer):
 
     def keep(self, values: dict[str, Any]) -> None:
         self.values |= values
-        self.entries |= {name: _Entry(name) for name in values}
+        self.entries |= {name: CheckpointSlice(name) for name in values}
         self.forget()
 
     def saved(self, name: str) -> Any:
         value = self.values.get(name)
         return value.clone() if isinstance(value, Tensor) else value
 
-    def savers_entries(self) -> dict[str, _Entry]:
+    def savers_entries(self) -> dict[str, CheckpointSlice]:
         """Where the graph's own saver looks for each variable."""
         return {
             name: entry
@@ -170,6 +190,9 @@ class _Held(Restorer):
         reads = (node for node in self._own_saver.values() if node.op.startswith("Restore"))
         names = (self._roles.graph[ref].get("value") for node in reads for ref in node.inputs[1:2])
         return {key.decode() for each in names if each is not None for key in each.flat}
+
+
+_Held = _MemoryRestorer  # its name in pickles of the first release
 
 
 def _joined(pieces: list[tuple[tuple[slice, ...], Tensor]]) -> Tensor:

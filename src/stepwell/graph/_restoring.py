@@ -17,18 +17,25 @@ from stepwell.graph._inputs import fits
 from stepwell.graph._nodes import Node, Ref
 from stepwell.graph._program import Program
 from stepwell.graph._roles import IDENTITIES, Roles
-from stepwell.graph._selection import Selection
+from stepwell.graph._subgraph import Subgraph
 
 _RESTORES = ("Restore", "RestoreSlice", "RestoreV2")
 _LONGEST_CHAIN = 100  # of variables that are initialised from one another
 
 
-class _Entry(NamedTuple):
+class CheckpointSlice(NamedTuple):
+    """Where a checkpoint holds a variable: under which key, and in which part of that tensor."""
+
     key: str
     part: tuple[slice, ...] = ()
 
 
+_Entry = CheckpointSlice  # its name in pickles of the first release
+
+
 class Restorer:
+    """Gives each variable its first value, from the checkpoint or else from its initializer."""
+
     def __init__(self, roles: Roles, meta: Any, reader: TensorFlowReader | None) -> None:
         self._roles, self._reader = roles, reader
         self._writes: dict[str, list[Node]] = defaultdict(list)
@@ -71,11 +78,11 @@ class Restorer:
         lacks = f"The variable {name!r} is in no checkpoint"
         if name in self._begun or len(self._begun) > _LONGEST_CHAIN:
             raise GraphError(f"{lacks}, and its initializer needs its own value.")
-        if (ref := self._initializer(name)) is None:
+        if (ref := self.initializer(name)) is None:
             raise GraphError(f"{lacks}, and has no initializer.")
         self._begun.append(name)
         try:
-            program = Program(Selection(self._roles, [ref], ()), [ref])
+            program = Program(Subgraph(self._roles, [ref], ()), [ref])
             (value,), _ = program([], [self.value(each) for each in program.variables])
         except GraphError as error:
             raise GraphError(f"{lacks}, and its initializer cannot run. {error}") from error
@@ -87,7 +94,7 @@ class Restorer:
             return value.detach().clone(memory_format=torch.contiguous_format)
         return value
 
-    def _initializer(self, name: str) -> Ref | None:
+    def initializer(self, name: str) -> Ref | None:
         definition = self._roles.definitions.get(name)
         wanted = Ref.parse(definition.initializer_name).node if definition else f"{name}/Assign"
         return next((node.inputs[-1] for node in self._writes[name] if node.name == wanted), None)
@@ -111,7 +118,7 @@ class Restorer:
             )
         return value
 
-    def _entry(self, name: str) -> _Entry | None:
+    def _entry(self, name: str) -> CheckpointSlice | None:
         """Where the graph's own saver looks; or else under the variable's name."""
         if self._reader is None:
             return None
@@ -120,11 +127,11 @@ class Restorer:
         definition = self._roles.definitions.get(name)
         if definition and (info := definition.save_slice_info_def).full_name:
             spans = zip(info.var_offset, info.var_shape, strict=False)
-            entries.append(_Entry(info.full_name, _part(spans)))
-        entries += [_Entry(name), *map(self._restored, writes)]
+            entries.append(CheckpointSlice(info.full_name, _part(spans)))
+        entries += [CheckpointSlice(name), *map(self._restored, writes)]
         return next((each for each in entries if each and each.key in self._reader.shapes), None)
 
-    def _restored(self, write: Node) -> _Entry | None:
+    def _restored(self, write: Node) -> CheckpointSlice | None:
         graph, ref = self._roles.graph, write.inputs[-1]
         for _ in range(3):  # resource variables and reshaping savers put a node or two between
             if graph[ref].op in IDENTITIES and graph[ref].inputs:
@@ -139,7 +146,7 @@ class Restorer:
             # As in "10 4 0,5:-": the whole shape, then a start and a length or "-" for each axis.
             axes = rest[0].split()[-1].split(":") if any(rest) else []
             spans = [(0, math.inf) if a == "-" else tuple(map(int, a.split(","))) for a in axes]
-            return _Entry(key, _part(spans))
+            return CheckpointSlice(key, _part(spans))
         except (AttributeError, IndexError, ValueError):  # the names are not plain constants
             return None
 

@@ -29,10 +29,10 @@ _AVERAGE = "/ExponentialMovingAverage"
 
 
 class Roles:
-    """`updates` are the model's own writes; `training` is all that waits for an optimizer."""
+    """The variables' roles. `updates` are the model's writes; `training` waits for an optimizer."""
 
     def __init__(self, meta: Any) -> None:
-        self._meta = meta
+        self.meta = meta
         self.graph = graph = Graph(*inlined(meta))
         self.variables = {node.name: node for node in graph if node.op in VARIABLES}
         self.definitions = {
@@ -46,7 +46,7 @@ class Roles:
             if node.op in WRITES and node.inputs and (target := self.variable_of(node.inputs[0]))
         }
         applies = [node for node in graph if _APPLY.match(node.op) and node.inputs]
-        from_gradients = self._downstream(filter(_GRADIENT.search, graph.nodes), controls=False)
+        from_gradients = self.downstream(filter(_GRADIENT.search, graph.nodes), controls=False)
         by_hand = [name for name in self.targets if name in from_gradients]
         self.slots = self._slots(applies)
         self.trainable = self._trainable(applies, {self.targets[name] for name in by_hand})
@@ -54,7 +54,7 @@ class Roles:
         self.slots -= self.trainable
 
         optimizers = {node.name for node in applies}.union(by_hand)
-        after = self._downstream(optimizers)
+        after = self.downstream(optimizers)
         self.steps = self._steps(after)
         theirs = optimizers | {
             name
@@ -65,7 +65,7 @@ class Roles:
             or (target in self.trainable and (name in after or f"/update_{target}/" in name))
             or self._averages_a_weight(graph[name])
         }
-        self.training = self._downstream(theirs)
+        self.training = self.downstream(theirs)
         self._theirs = theirs
         self.updates = self._updates(optimizers, after)
         # Initializers and savers write every variable, but only a NoOp ever waits for them.
@@ -76,7 +76,7 @@ class Roles:
         return self  # it never changes
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Roles, (self._meta,)
+        return Roles, (self.meta,)
 
     def variable_of(self, ref: Ref, through: Container[str] = IDENTITIES) -> str | None:
         """The variable that this tensor is a reference to."""
@@ -95,19 +95,17 @@ class Roles:
 
     def collection(self, key: str) -> list[str]:
         """The names of the nodes in one of the graph's collections."""
-        if key not in self._meta.collection_def:
+        if key not in self.meta.collection_def:
             return []
-        names = [*self._meta.collection_def[key].node_list.value]
+        names = [*self.meta.collection_def[key].node_list.value]
         names += [each.variable_name for each in self._definitions(key)]
         return [name for each in names if (name := Ref.parse(each).node) in self.graph.nodes]
 
     def _definitions(self, key: str) -> list[Any]:
-        if key not in self._meta.collection_def:
+        if key not in self.meta.collection_def:
             return []
         try:
-            return list(
-                map(VariableDef.FromString, self._meta.collection_def[key].bytes_list.value)
-            )
+            return list(map(VariableDef.FromString, self.meta.collection_def[key].bytes_list.value))
         except DecodeError:
             return []
 
@@ -148,7 +146,7 @@ class Roles:
         return steps & self.variables.keys()
 
     def _averages_a_weight(self, write: Node) -> bool:
-        """Whether it is `average -= (average - weight) * rate`."""
+        """Whether a write is `average -= (average - weight) * rate`."""
         target = self.targets[write.name]
         if target.endswith(_AVERAGE) and target.removesuffix(_AVERAGE) in self.trainable:
             return True
@@ -180,7 +178,7 @@ class Roles:
                 if node.name in self.training or node.name in seen or _GRADIENT.search(node.name):
                     continue
                 if node.op not in _HAND_ON and not node.op.endswith("Summary"):
-                    return not optimizers <= self._downstream([write])
+                    return not optimizers <= self.downstream([write])
                 seen.add(node.name)
                 waiting.append(node.name)
         return False
@@ -188,10 +186,10 @@ class Roles:
     def _is_used(self, write: str) -> bool:
         if write == f"{self.targets[write]}/Assign":  # others' initializers may wait for this one
             return False
-        waiting = self._downstream([write]) - {write}
+        waiting = self.downstream([write]) - {write}
         return any(self.graph[name].op != "NoOp" for name in waiting)
 
-    def _downstream(self, names: Iterable[str], *, controls: bool = True) -> set[str]:
+    def downstream(self, names: Iterable[str], *, controls: bool = True) -> set[str]:
         found = set(names)
         waiting = list(found)
         while waiting:

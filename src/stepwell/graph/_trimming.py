@@ -31,7 +31,7 @@ def strip_default_attrs(meta: Any) -> None:
 
 
 def clear_extraneous_savers(meta: Any) -> None:
-    """Only the saver of `meta.saver_def` stays."""
+    """Remove every saver but that of `meta.saver_def`."""
     own = _scope_of(meta.saver_def.save_tensor_name)
     scopes = {_scope_of(node.name) for node in meta.graph_def.node if node.op in _SAVING}
     others = tuple(each for each in scopes if each and not (own and each.startswith(own)))
@@ -41,7 +41,7 @@ def clear_extraneous_savers(meta: Any) -> None:
 
 
 def narrow(meta: Any, scope: str) -> None:
-    """Only what is in `scope` stays, under names without it. What it reads elsewhere is unbound."""
+    """Keep the nodes in `scope`, renamed without it. What they read elsewhere is unbound."""
     start = scope.rstrip("/") + "/"
     _keep(meta, lambda name: name.startswith(start))
     if not meta.graph_def.node:

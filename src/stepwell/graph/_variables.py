@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from stepwell._compat.modules import convert_tensors, own_buffers, own_parameters
 from stepwell.errors import GraphError
 from stepwell.graph._devices import CPU
 from stepwell.graph._restoring import Restorer
@@ -62,11 +63,11 @@ class Variables:
 
     def adopt(self, module: nn.Module) -> None:
         """Give every module the tensors that this one now has."""
-        held: dict[str, Any] = {**module._parameters, **module._buffers}
+        held: dict[str, Any] = {**own_parameters(module), **own_buffers(module)}
         self.tensors.update({name: held[key] for name, key in self.keys.items() if key in held})
         for holder in self._holders:
             for name, key in self.keys.items():
-                tables: tuple[dict[str, Any], ...] = holder._parameters, holder._buffers
+                tables: tuple[dict[str, Any], ...] = own_parameters(holder), own_buffers(holder)
                 for table in tables:
                     if key in table:
                         table[key] = self.tensors[name]
@@ -75,13 +76,13 @@ class Variables:
         """`Module.to` and its like, for all at once, so that no module is left on two devices."""
         everything = nn.Module()
         self.lend(everything, self.tensors)
-        before = dict(everything._buffers)
-        everything._apply(function)
+        before = dict(own_buffers(everything))
+        convert_tensors(everything, function)
         for key, old in before.items():  # torch keeps a parameter's identity, but not a buffer's
-            new = everything._buffers[key]
+            new = own_buffers(everything)[key]
             if old is not None and new is not None and old.is_meta == new.is_meta:
                 old.data = new
-                everything._buffers[key] = old
+                own_buffers(everything)[key] = old
         self.adopt(everything)
 
     def __getstate__(self) -> dict[str, Any]:

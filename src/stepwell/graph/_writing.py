@@ -16,13 +16,13 @@ from stepwell.errors import GraphError
 from stepwell.formats.protos.graph import GraphDef, MetaGraphDef
 from stepwell.graph import _from_torch
 from stepwell.graph._module import GraphModule
-from stepwell.graph._run import Run
+from stepwell.graph._run import Run, imported_graph
 
 _MOST_BYTES = 2**31 - 1  # that protobuf reads
 
 
 def as_graph_def(graph: Any, example_inputs: Any = None) -> Any:
-    """Of all that `as_meta_graph` takes. A GraphDef is returned as it is, whatever its library."""
+    """The GraphDef of whatever `as_meta_graph` takes. A GraphDef is returned as it is."""
     if is_proto(graph, "GraphDef") and example_inputs is None:
         return graph
     return as_meta_graph(graph, example_inputs, with_program=False).graph_def
@@ -31,7 +31,7 @@ def as_graph_def(graph: Any, example_inputs: Any = None) -> Any:
 def as_meta_graph(graph: Any, example_inputs: Any = None, *, with_program: bool = True) -> Any:
     """A new MetaGraphDef, of a proto, a run, an imported or a torch module, or a torch program."""
     if isinstance(graph, Run | GraphModule):
-        graph = graph._roles._meta
+        graph = (imported_graph(graph).roles if isinstance(graph, Run) else graph._roles).meta
     elif isinstance(graph, Module):
         graph, example_inputs = _from_torch.program_of(graph, example_inputs), None
     if example_inputs is not None:
@@ -49,7 +49,7 @@ def as_meta_graph(graph: Any, example_inputs: Any = None, *, with_program: bool 
 
 
 def is_proto(value: object, kind: str) -> bool:
-    """By the class's name, since TensorFlow and TensorBoard have classes of their own."""
+    """Whether a value is such a message. The name decides, as TensorFlow has its own classes."""
     return type(value).__name__ == kind
 
 

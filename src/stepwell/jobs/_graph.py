@@ -17,7 +17,8 @@ from stepwell import graph
 from stepwell.errors import SettingsError
 from stepwell.graph._inputs import describe, prepared, resolve
 from stepwell.graph._nodes import Ref
-from stepwell.graph._selection import Selection
+from stepwell.graph._run import imported_graph
+from stepwell.graph._subgraph import Subgraph
 from stepwell.graph._training import recover
 from stepwell.graph._training._optimizers import Recovered
 from stepwell.jobs import _schema
@@ -51,7 +52,7 @@ class Plan:
 
     def optimizer(self) -> dict[str, Any]:
         """The facts of the graph's optimizer that the job means."""
-        found = {each["name"]: each for each in recover.describe(self.run)}
+        found = {each["name"]: each for each in recover.describe(imported_graph(self.run))}
         if not found:
             raise ValueError("the graph has no optimizer: give model.loss and optimizer.name")
         if (name := self.settings.optimizer) is not None:
@@ -70,7 +71,9 @@ class Plan:
     def count_steps_of(self, optimizer: Optimizer) -> None:
         """A model may read the global step, which only the graph's own optimizer advances."""
         counters = [
-            each for name, each in self.run.variables.items() if name in self.run._roles.steps
+            each
+            for name, each in self.run.variables.items()
+            if name in imported_graph(self.run).roles.steps
         ]
 
         def advance(*_: object) -> None:
@@ -143,7 +146,7 @@ def plan(settings: _schema.Graph, whole: _schema.Settings, problems: Problems) -
             problems.add("model.inputs", "this names an input twice")
     for name in sources:
         with problems.catching("model.inputs"):
-            resolve(run._graph, name)
+            resolve(imported_graph(run).graph, name)
     _check_constants(settings, run, sources, problems)
     made = Plan(settings, run, sources, whole.data.target if is_valid(whole.data) else None)
     _check_outputs(made, whole.loss is None, problems)
@@ -174,7 +177,7 @@ def _check_outputs(made: Plan, takes_graphs_loss: bool, problems: Problems) -> N
                 raise ValueError("the graph does not tell what it minimises: name that tensor")
     for name in made.outputs:
         with problems.catching("model.output" if name == settings.output else "model.loss"):
-            resolve(made.run._graph, name)
+            resolve(imported_graph(made.run).graph, name)
 
 
 def _check_constants(
@@ -185,7 +188,9 @@ def _check_constants(
         values = getattr(settings, table)
         for name, value in values.items():
             with problems.catching(key := f"model.{table}.{name}"):
-                wanted = describe(run._graph, resolve(run._graph, name))
+                wanted = describe(
+                    imported_graph(run).graph, resolve(imported_graph(run).graph, name)
+                )
                 if name in sources:
                     raise ValueError("this is in model.inputs too")
                 if name not in settings.constants:
@@ -199,9 +204,12 @@ def _check_constants(
 
 def _check_complete(made: Plan, problems: Problems) -> None:
     run = made.run
-    fed = [resolve(run._graph, name) for name in [*made.sources, *made.settings.constants]]
-    wanted = [resolve(run._graph, name) for name in made.outputs]
-    if missing := Selection(run._roles, wanted, fed).missing():
+    fed = [
+        resolve(imported_graph(run).graph, name)
+        for name in [*made.sources, *made.settings.constants]
+    ]
+    wanted = [resolve(imported_graph(run).graph, name) for name in made.outputs]
+    if missing := Subgraph(imported_graph(run).roles, wanted, fed).missing():
         needs = "; ".join(str(run.inputs[name]) for name in missing)
         problems.add("model.inputs", f"the graph also needs, here or in model.constants: {needs}")
         return

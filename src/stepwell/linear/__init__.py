@@ -1,4 +1,7 @@
-"""Linear models, fitted by stochastic dual coordinate ascent (SDCA)."""
+"""Linear models, fitted by stochastic dual coordinate ascent (SDCA).
+
+`v1` builds TensorFlow's SDCA ops on `_groups`, `_losses` and `_minibatch`.
+"""
 
 from stepwell.linear._solver import ConvergenceWarning, Fit, fit
 

@@ -175,7 +175,7 @@ def _find(
 
 @inlined
 def _slot(known: Integers, table: Integers, bits: int, index: Any) -> Any:
-    """Fibonacci hashing, then linear probing."""
+    """An index's place in the table, by Fibonacci hashing and then linear probing."""
     slot = np.int64(np.uint64(index) * np.uint64(0x9E3779B97F4A7C15) >> np.uint64(64 - bits))
     while table[slot] >= 0 and known[table[slot]] != index:
         slot = (slot + 1) & (len(table) - 1)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from stepwell._compat.sparse import uncoalesced_indices, uncoalesced_values
 from stepwell.linear._rows import MAX_COLUMNS, Integers, Rows, Vector, compress, make_rows
 
 
@@ -102,8 +103,8 @@ def matrix(features: Any) -> tuple[Rows, int]:
         coo = features.detach().to_sparse_coo()
         if coo.dense_dim():
             return matrix(coo.to_dense())
-        rows, columns = coo._indices()
-        parts = _from_triples(rows, columns, coo._values(), count, width)
+        rows, columns = uncoalesced_indices(coo)
+        parts = _from_triples(rows, columns, uncoalesced_values(coo), count, width)
     else:
         coo = features.tocoo()
         parts = _from_triples(coo.row, coo.col, coo.data, count, width)

@@ -74,7 +74,7 @@ def step(
 
 
 def adaptive_order(priorities: Vector, random: np.random.Generator) -> Integers:
-    """As many visits as examples: drawn by priority, then the undrawn, the most urgent first."""
+    """An order of visits: drawn by priority, then the undrawn, the most urgent first."""
     count = len(priorities)
     order, times = np.empty(count, np.int64), np.zeros(count, np.int64)
     total = priorities.sum()

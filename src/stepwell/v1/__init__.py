@@ -1,4 +1,7 @@
-"""TensorFlow 1's `tf.train`, name for name, acting at once on torch tensors."""
+"""TensorFlow 1's `tf.train`, name for name, acting at once on torch tensors.
+
+No other package imports it.
+"""
 
 from stepwell.data._coordinator import Coordinator, LooperThread
 from stepwell.dialects.hparams import HParams

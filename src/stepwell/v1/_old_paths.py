@@ -9,7 +9,7 @@ from stepwell._moved import alias_modules
 _INTO_PACKAGE = {
     "_optimizers": "adam_opt adam_powers decay gradients sync_replicas train_op",
     "_saving": """checkpoint checkpoint_manager checkpoint_reader checkpoint_state graph_export
-        graph_import object_graph object_restore pruning saveables saver warm_start""",
+        graph_import object_graph object_restore saveables saver warm_start""",
     "_sessions": """basic_train_loop connection device_setter monitored_session raw_session
         run_hook scaffold session_manager supervisor""",
 }

@@ -79,7 +79,7 @@ def spread(tag: str, values: Any) -> bytes:
 
 
 def parsed(argument: str, summary: Any) -> Any:
-    """From bytes, or from a `Summary`, which may be TensorFlow's or TensorBoard's class."""
+    """A `Summary` of ours, from bytes or from TensorFlow's or TensorBoard's class."""
     if type(summary).__name__ == "Summary":
         summary = summary.SerializeToString()
     if not isinstance(summary, bytes):
@@ -104,7 +104,7 @@ def registered(
 
 
 def unique_name(graph: Graph, name: str) -> str:
-    """As TensorFlow names a scope: odd characters become _, and a repeat gets _1, _2 and so on."""
+    """A summary's name, as TensorFlow makes it: odd characters become _, and a repeat gets _1."""
     unique = name = _cleaned("name", name)
     with graph.lock:
         count = 0

@@ -7,13 +7,13 @@ from torch import Tensor
 
 
 def integers(tensor: Tensor) -> list[int]:
-    """Early graphs give a scalar for a vector of one."""
+    """A tensor of sizes or axes as a list. Early graphs give a scalar for a vector of one."""
     found = tensor.tolist()
     return found if tensor.ndim else [found]  # type: ignore[list-item]
 
 
 def sizes_of(shape: Tensor) -> list[int]:
-    """torch's `expand` would take -1 for the size that an axis has."""
+    """A shape's sizes, none negative: torch's `expand` would take -1 for an axis's own size."""
     sizes = integers(shape)
     if min(sizes, default=0) < 0:
         raise ValueError(f"a tensor cannot have the shape {sizes}")
@@ -21,7 +21,7 @@ def sizes_of(shape: Tensor) -> list[int]:
 
 
 def axis_of(axis: Tensor | int, rank: int) -> int:
-    """Counted from the front. torch would let a scalar have an axis."""
+    """An axis, counted from the front. torch would let a scalar have one."""
     number = int(axis)
     if not -rank <= number < rank:
         raise ValueError(f"there is no axis {number} in a tensor of rank {rank}")
@@ -29,7 +29,7 @@ def axis_of(axis: Tensor | int, rank: int) -> int:
 
 
 def check_indices(indices: Tensor, size: int) -> None:
-    """For where torch would count from the end, or would not look.
+    """Refuse indices outside [0, size), where torch would count from the end or not look.
 
     On an accelerator, looking would stall the step; TensorFlow does not look there either.
     """

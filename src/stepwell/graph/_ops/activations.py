@@ -34,7 +34,7 @@ def elu(x: Tensor) -> Tensor:
 
 @op("Selu")
 def selu(x: Tensor) -> Tensor:
-    """At zero torch takes the slope from the left, and TensorFlow from the right."""
+    """SELU, whose slope at zero is TensorFlow's, from the right."""
     return torch.where(x == 0, _SELU_SCALE * x, F.selu(x))
 
 

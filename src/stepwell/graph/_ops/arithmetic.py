@@ -128,7 +128,7 @@ def squared_difference(x: Tensor, y: Tensor) -> Tensor:
 
 @op("Maximum")
 def maximum(x: Tensor, y: Tensor) -> Tensor:
-    """At a tie `x` gets all the gradient, and a NaN in `y` is passed over, unlike in torch."""
+    """The larger value. Unlike in torch, `x` wins a tie's gradient, and NaN in `y` is ignored."""
     return torch.where(x < y, y, x)
 
 

@@ -16,7 +16,7 @@ _QUIETEST = 1e-12
 def audio_spectrogram(
     sound: Tensor, *, window_size: int, stride: int, magnitude_squared: bool = False
 ) -> Tensor:
-    """From (samples, channels) to (channels, frames, frequencies)."""
+    """A spectrogram, from (samples, channels) to (channels, frames, frequencies)."""
     length = 1 << (window_size - 1).bit_length()
     if len(sound) < window_size:
         return sound.new_zeros(sound.shape[1], 0, length // 2 + 1)

@@ -20,7 +20,7 @@ _Sampled = tuple[Tensor, Tensor, Tensor]  # classes; expected counts of the true
 
 
 def _check(node: Node) -> str | None:
-    """Too few classes would have the search for distinct ones go on for ever."""
+    """Check a sampler's settings. With too few classes, a search for distinct ones never ends."""
     wanted, classes = node.get("num_sampled", 0), node.get("range_max", 0)
     if node.op == "FixedUnigramCandidateSampler":
         if node.get("vocab_file"):
@@ -125,7 +125,7 @@ def all_candidates(true_classes: Tensor, *, num_sampled: int) -> _Sampled:
 
 @op("ComputeAccidentalHits")
 def accidental_hits(true_classes: Tensor, sampled: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Of a class that was sampled more than once, only the last counts."""
+    """The sampled classes that are true ones. Of a repeated class only the last counts."""
     last = ~(sampled.unsqueeze(1) == sampled).triu(1).any(1)
     rows, _, positions = ((true_classes.unsqueeze(2) == sampled) & last).nonzero(as_tuple=True)
     lowest = torch.finfo(torch.float32).min

@@ -13,7 +13,7 @@ _Gates = tuple[Tensor, ...]
 def _lstm_step(
     gates: Tensor, cell: Tensor, peepholes: _Gates | None, forget_bias: float, clip: float
 ) -> _Gates:
-    """Only the new cell and the output have gradients, and clipping does not stop them."""
+    """One LSTM step. Only the new cell and the output have gradients, which clipping passes."""
     i, candidate, f, o = gates.chunk(4, 1)
     if peepholes:
         i, f = i + cell * peepholes[0], f + cell * peepholes[1]
@@ -69,7 +69,7 @@ def block_lstm(
     cell_clip: float = 3.0,
     use_peephole: bool = False,
 ) -> _Gates:
-    """Steps beyond `length` are zero."""
+    """An LSTM over a sequence. Steps beyond `length` are zero."""
     if not 0 <= (count := int(length)) <= len(x):
         raise ValueError(f"a sequence of {len(x)} steps cannot be run for {count}")
     peepholes = (wci, wcf, wco) if use_peephole else None
@@ -86,7 +86,7 @@ def block_lstm(
 def gru_block_cell(
     x: Tensor, h: Tensor, gate_weight: Tensor, weight: Tensor, gate_bias: Tensor, bias: Tensor
 ) -> _Gates:
-    """Only the last output has a gradient."""
+    """One GRU step. Only the last output has a gradient."""
     reset, update = torch.addmm(gate_bias, torch.cat([x, h], 1), gate_weight).sigmoid().chunk(2, 1)
     candidate = torch.addmm(bias, torch.cat([x, reset * h], 1), weight).tanh()
     return reset.detach(), update.detach(), candidate.detach(), candidate + update * (h - candidate)

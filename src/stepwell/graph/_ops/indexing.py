@@ -100,7 +100,7 @@ def scatter_nd(indices: Tensor, updates: Tensor, shape: Tensor) -> Tensor:
 
 
 def put_rows(x: Tensor, positions: Tensor, rows: Tensor) -> Tensor:
-    """Of the rows for one position the last wins, and, as in TensorFlow, all get its gradient."""
+    """Replace rows of `x`. At a repeated position the last wins, and all get its gradient."""
     order = torch.arange(len(positions), device=positions.device)
     last = order.new_zeros(len(x)).scatter_reduce_(0, positions, order, "amax")
     return _PutRows.apply(x, positions, rows, last[positions])  # type: ignore[no-any-return, no-untyped-call]

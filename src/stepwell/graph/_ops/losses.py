@@ -30,14 +30,14 @@ _with_slope: Callable[[Tensor, Tensor, Tensor], Tensor] = _WithSlope.apply
 
 
 def _log_softmax(logits: Tensor) -> Tensor:
-    """Under autocast it is in full precision, as torch's own losses are."""
+    """A log-softmax, which under autocast is in full precision as for torch's own losses."""
     widen = logits.element_size() < 4 and torch.is_autocast_enabled(logits.device.type)
     return torch.log_softmax(logits, -1, torch.float32 if widen else None)
 
 
 @op("SoftmaxCrossEntropyWithLogits")
 def softmax_cross_entropy(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    """TensorFlow's gradient is `softmax - labels` even where the labels do not sum to 1."""
+    """Cross-entropy, whose gradient is `softmax - labels` even if labels do not sum to 1."""
     logits, labels = torch.broadcast_tensors(logits, labels)
     log_chances = _log_softmax(logits)
     slope = log_chances.exp() - labels.detach()
@@ -61,7 +61,7 @@ def l2_loss(x: Tensor) -> Tensor:
 
 @op("InTopK")
 def in_top_k(predictions: Tensor, targets: Tensor, *, k: int) -> Tensor:
-    """All that tie at the boundary are in. A row that is not finite is out."""
+    """Whether each target is in the top k. Ties are in, and a row that is not finite is out."""
     index = targets.long().clamp(0, predictions.shape[1] - 1)
     better = (predictions > predictions.gather(1, index.unsqueeze(1))).sum(1)
     return (better < k) & (index == targets) & predictions.isfinite().all(1)

@@ -110,7 +110,7 @@ def max_pool_with_argmax(
 
 
 class _MaxPool3D(torch.autograd.Function):
-    """Unlike in two dimensions, each of several equal maxima gets the whole gradient."""
+    """3-D max pooling, in which each of several equal maxima gets the whole gradient."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, window: Sizes, strides: Sizes) -> Tensor:
@@ -156,7 +156,7 @@ def average_pool(
     padding: Padding,
     data_format: Layout = "NHWC",
 ) -> Tensor:
-    """Padding does not count towards the average."""
+    """Average pooling, in which padding does not count."""
     x = to_torch(x, data_format)
     window, strides = spatial(ksize, data_format), spatial(strides, data_format)
     if x.ndim == 4:
@@ -173,7 +173,7 @@ def average_pool(
 
 
 def _pulled_back(pool: Callable[..., Tensor], x: Tensor, gradient: Tensor, **how: Any) -> Tensor:
-    """For a loss that itself holds a gradient, as a GAN's gradient penalty does."""
+    """A pooling's gradient as an op, for a loss that holds one, such as a gradient penalty."""
     pull = torch.func.vjp(lambda x: pool(x, **how), x.detach())[1]
     return pull(gradient)[0]  # type: ignore[no-any-return]
 

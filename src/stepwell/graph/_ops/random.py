@@ -30,7 +30,7 @@ def normal(shape: Tensor, *, dtype: torch.dtype) -> Tensor:
 
 @op("TruncatedNormal", random=True)
 def truncated_normal(shape: Tensor, *, dtype: torch.dtype) -> Tensor:
-    """Within two standard deviations, by the inverse of the distribution function."""
+    """Normal numbers within two deviations, by the inverse of the distribution function."""
     mass, wide = math.erf(2 / math.sqrt(2)), torch.promote_types(dtype, torch.float32)
     values = _blank(shape, wide).uniform_(-mass, mass).erfinv_().mul_(math.sqrt(2))
     return values.clamp_(-2, 2).to(dtype)
@@ -38,7 +38,7 @@ def truncated_normal(shape: Tensor, *, dtype: torch.dtype) -> Tensor:
 
 @op("ParameterizedTruncatedNormal", random=True)
 def normal_between(shape: Tensor, mean: Tensor, scale: Tensor, low: Tensor, high: Tensor) -> Tensor:
-    """Each setting is one number, or one for each row."""
+    """Normal numbers between two bounds. Each setting is one number, or one for each row."""
     draws = _blank(shape, torch.float64).uniform_()
     if not ((scale > 0).all() and (low < high).all()):
         raise ValueError("each deviation must be positive, and each lower bound below the upper")

@@ -58,7 +58,7 @@ def smallest(x: Tensor, axes: list[int], keep: bool) -> Tensor:
 
 
 def _outermost(x: Tensor, axes: list[int], keep: bool, pick: _Reduce, start: float) -> Tensor:
-    """`start` is the result for no values. TensorFlow passes over NaN, where torch picks it."""
+    """The largest or smallest value, or `start` for none. TensorFlow passes over NaN."""
     if not x.numel():
         value = start if x.is_floating_point() else extreme(x.dtype, highest=start > 0)
         return total(x, axes, keep) + value

@@ -12,7 +12,7 @@ _REDUCTIONS = {"Sum": "sum", "Mean": "mean", "Prod": "prod", "Max": "amax", "Min
 
 
 def _reduce(rows: Tensor, ids: Tensor, count: int, how: str, empty: float) -> Tensor:
-    """`empty` is the value of a segment without rows."""
+    """Reduce the rows of each segment. `empty` is the value of a segment without rows."""
     shape = count, *rows.shape[1:]
     column = -1, *[1] * (rows.ndim - 1)
     if how in ("amax", "amin", "prod"):

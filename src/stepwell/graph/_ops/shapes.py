@@ -14,7 +14,7 @@ from stepwell.graph._ops.table import op
 
 
 def _sizes(value: object, dtype: torch.dtype) -> Tensor:
-    """On the CPU, so that reading them back never waits for an accelerator."""
+    """Sizes as a tensor on the CPU, so that reading them never waits for an accelerator."""
     return torch.tensor(value, dtype=dtype, device="cpu")
 
 

@@ -14,7 +14,7 @@ from stepwell.graph._ops.table import op
 
 
 class _Cut(NamedTuple):
-    """torch has no negative steps, so those are taken forwards and flipped."""
+    """A strided slice as torch's index. Negative steps are taken forwards, and flipped."""
 
     key: tuple[int | slice | EllipsisType | None, ...]
     flipped: tuple[int, ...]  # axes of the result

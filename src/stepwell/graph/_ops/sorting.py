@@ -50,7 +50,7 @@ def nth_element(x: Tensor, n: Tensor, *, reverse: bool = False) -> Tensor:
 def unique_with_counts(
     x: Tensor, *, out_idx: torch.dtype = torch.int32
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """In order of first appearance."""
+    """The distinct values in order of first appearance, each value's index, and the counts."""
     if x.ndim != 1:
         raise ValueError(f"the input must be a vector, not of shape {list(x.shape)}")
     values, groups, counts = x.detach().unique(return_inverse=True, return_counts=True)
@@ -93,7 +93,7 @@ def upper_bound(rows: Tensor, values: Tensor, *, out_type: torch.dtype = torch.i
 
 @op("Bincount")
 def bincount(x: Tensor, size: Tensor, weights: Tensor) -> Tensor:
-    """Values of `size` and above are left out. Without weights, each counts once."""
+    """Count the values below `size`. Without weights, each counts once."""
     bins, positions = int(size), x.reshape(-1)
     amounts = weights.reshape(-1) if weights.numel() else weights.new_ones(len(positions))
     return weights.new_zeros(bins + 1).index_add_(0, positions.clamp_max(bins), amounts)[:bins]
@@ -103,7 +103,7 @@ def bincount(x: Tensor, size: Tensor, weights: Tensor) -> Tensor:
 def histogram(
     x: Tensor, bounds: Tensor, number: Tensor, *, dtype: torch.dtype = torch.int32
 ) -> Tensor:
-    """Values outside the bounds count in the first or the last bin."""
+    """Count values in bins of equal width. Those outside go to the first or the last."""
     (low, high), bins = bounds.tolist(), int(number)
     if not (low < high and bins > 0):
         raise ValueError(f"there are no {bins} bins from {low} to {high}")
@@ -115,7 +115,7 @@ def histogram(
 def combine_sets(
     a: Tensor, b: Tensor, *, set_operation: Literal["a-b", "b-a", "intersection", "union"]
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Each row is a set, and the result is sparse. tf.losses checks its weights' shape with it."""
+    """A set operation on each pair of rows, with a sparse result."""
     if min(a.ndim, b.ndim) < 2 or a.shape[:-1] != b.shape[:-1]:
         raise ValueError(f"{list(a.shape)} and {list(b.shape)} do not hold the same rows of sets")
     combine = _SET_OPERATIONS[set_operation]

@@ -84,7 +84,7 @@ def reduce_sum(
 
 @op("SparseSoftmax")
 def softmax(indices: Tensor, values: Tensor, shape: Tensor) -> Tensor:
-    """Over the values that are present in each row. They come back in row-major order."""
+    """A softmax over the values present in each row. They come back in row-major order."""
     indices, values = reorder(indices, values, shape)
     rows = flat_indices(indices[:, :-1], shape.tolist()[:-1]).unique(return_inverse=True)[1]
     peaks = torch.full_like(values, -math.inf).scatter_reduce_(0, rows, values.detach(), "amax")
@@ -110,7 +110,7 @@ def reshape(indices: Tensor, shape: Tensor, new_shape: Tensor) -> tuple[Tensor, 
 def fill_empty_rows(
     indices: Tensor, values: Tensor, shape: Tensor, default: Tensor
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Also returns which rows were empty, and where each value went."""
+    """Give empty rows the default. Also returns which were empty, and where each value went."""
     height = int(shape[0])
     check_indices(indices[:, 0], height)
     empty = indices.new_ones(height, dtype=torch.bool).index_fill_(0, indices[:, 0], False)

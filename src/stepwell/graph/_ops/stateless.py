@@ -46,12 +46,12 @@ def _words(seed: Tensor, blocks: NDArray[np.integer]) -> _Words:
 
 
 def _stream(seed: Tensor, count: int, dtype: torch.dtype) -> _Words:
-    """Enough for this many values."""
+    """Enough random bits for this many values."""
     return _words(seed, np.arange(math.ceil(count * max(dtype.itemsize, 4) / 16)))
 
 
 def _fractions(words: _Words, dtype: torch.dtype) -> Tensor:
-    """In [0, 1), from as many of the low bits as the dtype's mantissa has."""
+    """Numbers in [0, 1), from as many of the low bits as the dtype's mantissa has."""
     if dtype == torch.float64:
         words = words[::2] << _HALF | words[1::2]
     step = torch.finfo(dtype).eps
@@ -59,7 +59,7 @@ def _fractions(words: _Words, dtype: torch.dtype) -> Tensor:
 
 
 def _normals(words: _Words, dtype: torch.dtype) -> Tensor:
-    """Box and Muller's."""
+    """Normal numbers, by the Box-Muller transform."""
     u, v = _fractions(words, torch.promote_types(dtype, torch.float32)).view(-1, 2).unbind(1)
     radius, angle = (-2 * u.clamp_min(1e-7).log()).sqrt(), (math.tau * v.double()).to(v.dtype)
     return torch.stack([radius * angle.sin(), radius * angle.cos()], 1).view(-1)

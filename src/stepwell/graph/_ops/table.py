@@ -87,7 +87,7 @@ def bind(node: Node) -> Op:
 
 @functools.cache
 def _attributes(function: Callable[..., Any]) -> dict[str, tuple[bool, tuple[Any, ...]]]:
-    """For each: whether it is required, and the values that it is limited to."""
+    """An op's attributes: whether each is required, and the values that it is limited to."""
     try:
         signature = inspect.signature(function, eval_str=True)
     except NameError:  # in an annotation

@@ -24,7 +24,7 @@ def from_torch(x: Tensor, layout: str = "NHWC") -> Tensor:
 
 
 def spatial(values: Sequence[int], layout: str = "NHWC") -> Sizes:
-    """Of a value for every axis, those for neither the batch nor the channels."""
+    """The spatial entries of a list that has one for every axis."""
     return tuple(values[1:-1] if layout[-1] == "C" else values[2:])
 
 

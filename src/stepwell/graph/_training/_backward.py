@@ -169,7 +169,7 @@ def _scopes_around(name: str) -> Iterator[str]:
 
 
 def _is_scalar(graph: Graph, ref: Ref) -> bool:
-    """In the first releases the seed took its shape from the loss even where that was a scalar."""
+    """Whether a loss is a scalar. Early releases took the seed's shape from it even then."""
     node = graph[ref]
     if ref.port < len(shapes := node.get("_output_shapes", ())):
         return bool(shapes[ref.port] == ())

@@ -4,21 +4,19 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 
+from stepwell.graph._imported import ImportedGraph
 from stepwell.graph._training._findings import Stage, Training
 from stepwell.graph._training._optimizers import CLASSES, Recovered
 from stepwell.optim._drop_in import DropIn
 from stepwell.optim._state_dict import KEY
 from stepwell.porting._slots import Slots
 
-if TYPE_CHECKING:
-    from stepwell.graph._run import Run
 
-
-def build(run: Run, training: Training, options: dict[str, Any]) -> Recovered:
+def build(imported: ImportedGraph, training: Training, options: dict[str, Any]) -> Recovered:
     stages = training.stages
     if options.keys() & {"clip_norm", "clip_value"}:
         stages = {name: [s for s in own if s.kind == "multiplier"] for name, own in stages.items()}
@@ -28,7 +26,7 @@ def build(run: Run, training: Training, options: dict[str, Any]) -> Recovered:
     for name, multiplier in multipliers.items():
         by_multiplier[multiplier].append(name)
     groups = [
-        {"params": [(name, run._tensor(name)) for name in names]}
+        {"params": [(name, imported.tensor(name)) for name in names]}
         | ({} if multiplier == 1 else {"grad_multiplier": multiplier})
         for multiplier, names in by_multiplier.items()
     ]
@@ -41,12 +39,12 @@ def build(run: Run, training: Training, options: dict[str, Any]) -> Recovered:
     if training.average and options.get("ema_decay", True) is not None:
         settings.update(ema_decay=training.average.decay, ema_warmup=training.average.warmup)
     optimizer: Recovered = kind(groups, **{**settings, **options})
-    _restore(optimizer, run, training, names)
+    _restore(optimizer, imported, training, names)
     optimizer.losses = list(training.losses)
     optimizer._stages = [] if fused else [stages[name] for name in names]
-    optimizer._counters = [run._tensor(name) for name in training.advances]
+    optimizer._counters = [imported.tensor(name) for name in training.advances]
     if training.kind != "Adam" or not fused:  # Adam moves every row, so dense does as well
-        optimizer._sparse = [run._tensor(name) for name in training.sparse]
+        optimizer._sparse = [imported.tensor(name) for name in training.sparse]
         optimizer._ask_for_rows()
     return optimizer
 
@@ -70,17 +68,19 @@ def _fused(
     return None if rest else (multipliers, options)
 
 
-def _restore(optimizer: Recovered, run: Run, training: Training, names: list[str]) -> None:
+def _restore(
+    optimizer: Recovered, imported: ImportedGraph, training: Training, names: list[str]
+) -> None:
     state, updates = optimizer.state_dict(), {each.variable: each for each in training.updates}
     counter = Slots(optimizer, optimizer.param_groups[0]).counter
     keeps_average = training.average and optimizer._options["ema_decay"] is not None
     shadows = training.average.shadows if training.average and keeps_average else {}
     averages: dict[int, Tensor] = {}
     for index, name in enumerate(names):
-        saved = {key: run._saved(slot) for key, slot in updates[name].slots.items()}
+        saved = {key: imported.restorer.saved(slot) for key, slot in updates[name].slots.items()}
         if slots := {key: value for key, value in saved.items() if value is not None}:
             state["state"][index] = {**slots, **counter(training.updates_made)}
-        if name in shadows and (average := run._saved(shadows[name])) is not None:
+        if name in shadows and (average := imported.restorer.saved(shadows[name])) is not None:
             averages[index] = average
     state[KEY].update(steps=training.step, updates=training.updates_made, averages=averages)
     optimizer.load_state_dict(state)

@@ -148,7 +148,7 @@ class _Reader:
         return scopes
 
     def _is_zero(self, ref: Ref) -> bool:
-        """Scripts put zeros in the place of a gradient that is None."""
+        """Whether a gradient is the zeros that scripts put in the place of None."""
         node = self._graph[ref]
         if self._backward.scope_of(node.name):
             return False

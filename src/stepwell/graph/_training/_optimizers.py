@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from stepwell import optim
+from stepwell._compat.sparse import uncoalesced_indices, uncoalesced_values
 from stepwell.graph._ops.lookups import keep_sparse
 from stepwell.graph._training._findings import Stage
 from stepwell.kernels.settings import Settings
@@ -50,12 +51,12 @@ class Recovered(FusedOptimizer):
 
 @torch.no_grad()
 def staged(gradients: Gradients, stages: Sequence[Sequence[Stage]], scale: float) -> Gradients:
-    """As in TensorFlow, a sparse gradient is clipped before its repeated rows are added up."""
+    """Put gradients through their stages. A sparse one is clipped before its rows are added."""
     values, left = {}, {}
     # A group that the user has added since has no stages.
     for index, (gradient, own) in enumerate(zip(gradients, stages, strict=False)):
         if gradient is not None:
-            values[index] = gradient._values() if gradient.is_sparse else gradient
+            values[index] = uncoalesced_values(gradient) if gradient.is_sparse else gradient
             left[index] = list(own)
     while any(left.values()):
         waiting = defaultdict(list)
@@ -96,7 +97,7 @@ def _like(gradient: Tensor | None, values: Tensor | None) -> Tensor | None:
         return gradient
     if not gradient.is_sparse:
         return values
-    indices = gradient._indices()
+    indices = uncoalesced_indices(gradient)
     return torch.sparse_coo_tensor(indices, values, gradient.shape, check_invariants=False)
 
 
@@ -110,7 +111,7 @@ class Adam(Recovered, optim.Adam): ...
 
 
 class Nadam(Recovered, optim.Adam):
-    """tf.contrib's: Adam with its mean taken one step ahead. Keras's and torch's differ from it."""
+    """tf.contrib's Nadam, whose mean is one step ahead. Keras's and torch's differ from it."""
 
     def rule(self, w: Value, g: Value, s: Slots, h: Settings) -> Value:
         g = penalised_gradient(w, g, h)

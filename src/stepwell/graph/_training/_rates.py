@@ -96,7 +96,7 @@ class RateReader:
                     continue
 
     def _piecewise(self, ref: Ref, counter: str, formula: Formula) -> Schedule | None:
-        """Any rate that only compares the step with numbers."""
+        """The schedule for a rate that only compares the step with numbers."""
         graph, edges = self._graph, {0}
         for node in self._values.needs(ref).nodes.values():
             others = [each for each in node.inputs if source(graph, each).node != counter]

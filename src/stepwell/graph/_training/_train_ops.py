@@ -21,7 +21,7 @@ class TrainOps:
         self._targets = {node.name: name for name, nodes in writers.items() for node in nodes}
         self._known = {n.name for each in updates.values() for u in each for n in u.nodes}
         self._after = {
-            name: roles._downstream(update.nodes[-1].name for update in each)
+            name: roles.downstream(update.nodes[-1].name for update in each)
             for name, each in updates.items()
         }
         # The script's train op is unknown, so take all that is grouped with the optimizer's.

@@ -63,7 +63,7 @@ def variable_behind(graph: Graph, ref: Ref) -> str | None:
 def updates(
     graph: Graph, backward: Backward, written: dict[str, list[Node]]
 ) -> dict[str, list[Update]]:
-    """By the name of the optimizer's train op, in the graph's order."""
+    """The updates of each train op, by its name and in the graph's order."""
     by_node = {
         node.name: update
         for variable, nodes in written.items()

@@ -15,7 +15,7 @@ from stepwell.graph._nodes import Graph, Node, Ref
 from stepwell.graph._ops.table import table
 from stepwell.graph._program import Program
 from stepwell.graph._roles import IDENTITIES, SWITCHES, VARIABLES, Roles
-from stepwell.graph._selection import BUILT_IN, PLACEHOLDERS, Selection
+from stepwell.graph._subgraph import BUILT_IN, PLACEHOLDERS, Subgraph
 from stepwell.graph._training._findings import Training
 from stepwell.graph._training._patterns import as_written, literal, source
 
@@ -29,9 +29,7 @@ class Formula:
         self._arguments = nodes, name, variables, counter
         self._name, self._variables, self._counter = name, variables, counter
         wanted = [Ref.parse(name)]
-        self._program = Program(
-            Selection(Roles(MetaGraphDef.FromString(nodes)), wanted, ()), wanted
-        )
+        self._program = Program(Subgraph(Roles(MetaGraphDef.FromString(nodes)), wanted, ()), wanted)
 
     def __call__(self, step: int) -> float:
         values = dict(self._variables)
@@ -137,7 +135,7 @@ class Values:
         return needs
 
     def _pivots(self, node: Node) -> Iterable[str]:
-        """Of all that a node waits for, only what puts it in a branch bears on its value."""
+        """The control inputs that put a node in a branch. No other bears on its value."""
         for name in node.controls:
             pivot = self._graph[name]
             if pivot.op in IDENTITIES and any(self._graph[r].op in SWITCHES for r in pivot.inputs):

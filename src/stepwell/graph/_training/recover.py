@@ -5,17 +5,15 @@ from __future__ import annotations
 import math
 import warnings
 from collections import defaultdict
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from stepwell._arguments import flag
 from stepwell.errors import GraphError
+from stepwell.graph._imported import ImportedGraph
+from stepwell.graph._training._analysis import analyse
 from stepwell.graph._training._building import build
 from stepwell.graph._training._findings import Problem, Stage, Training, some
 from stepwell.graph._training._optimizers import Recovered
-from stepwell.graph._training._survey import survey
-
-if TYPE_CHECKING:
-    from stepwell.graph._run import Run
 
 __all__ = ["describe", "losses", "optimizer", "optimizers"]
 
@@ -23,9 +21,9 @@ _CLIPPING = {"clip_norm", "clip_value"}
 
 
 def optimizer(
-    run: Run, *, name: str | None = None, strict: bool = True, **options: Any
+    imported: ImportedGraph, *, name: str | None = None, strict: bool = True, **options: Any
 ) -> Recovered:
-    found = {training.name: training for training in _at_least_one(run)}
+    found = {training.name: training for training in _at_least_one(imported)}
     listed = ", ".join(f"{key!r} (loss {some(each.losses)})" for key, each in found.items())
     if name is None and len(found) > 1:
         raise GraphError(
@@ -34,26 +32,28 @@ def optimizer(
         )
     if name is not None and name not in found:
         raise ValueError(f"name must be one of {listed}, got {name!r}")
-    (made,) = _make(run, [found[name or next(iter(found))]], strict, options).values()
+    (made,) = _make(imported, [found[name or next(iter(found))]], strict, options).values()
     return made
 
 
-def optimizers(run: Run, *, strict: bool = True, **options: Any) -> dict[str, Recovered]:
-    return _make(run, _at_least_one(run), strict, options)
+def optimizers(
+    imported: ImportedGraph, *, strict: bool = True, **options: Any
+) -> dict[str, Recovered]:
+    return _make(imported, _at_least_one(imported), strict, options)
 
 
-def losses(run: Run) -> list[str]:
+def losses(imported: ImportedGraph) -> list[str]:
     """The names of the tensors that the optimizers minimise, in their order."""
-    return list(dict.fromkeys(loss for training in survey(run) for loss in training.losses))
+    return list(dict.fromkeys(loss for training in analyse(imported) for loss in training.losses))
 
 
-def describe(run: Run) -> list[dict[str, Any]]:
+def describe(imported: ImportedGraph) -> list[dict[str, Any]]:
     """Plain facts about each optimizer. `loss` joins `losses`, which has several for towers."""
-    return [_facts(training) for training in survey(run)]
+    return [_facts(training) for training in analyse(imported)]
 
 
-def _at_least_one(run: Run) -> list[Training]:
-    if found := survey(run):
+def _at_least_one(imported: ImportedGraph) -> list[Training]:
+    if found := analyse(imported):
         return found
     raise GraphError(
         "The graph has no optimizer: it may have been exported for inference. Make one of "
@@ -62,7 +62,7 @@ def _at_least_one(run: Run) -> list[Training]:
 
 
 def _make(
-    run: Run, trainings: list[Training], strict: bool, options: dict[str, Any]
+    imported: ImportedGraph, trainings: list[Training], strict: bool, options: dict[str, Any]
 ) -> dict[str, Recovered]:
     flag("strict", strict)
     given = options.keys() | (_CLIPPING if options.keys() & _CLIPPING else set())
@@ -78,7 +78,7 @@ def _make(
         told += [f"{training.name}: {note}." for note in training.notes]
     if refused:
         raise GraphError("\n  ".join(["The graph's training cannot be recovered:", *refused]))
-    made = {training.name: build(run, training, options) for training in trainings}
+    made = {training.name: build(imported, training, options) for training in trainings}
     if told:
         warnings.warn("\n".join(told), stacklevel=4)
     return made

@@ -62,7 +62,7 @@ class AdamLike(Optimizer):
 
 
 def powers_at(updates: int, betas: Sequence[float]) -> list[Tensor]:
-    """They are float32 whatever the variables are, and so are the betas that they come from."""
+    """The beta powers, which are float32 whatever the variables are, as are their betas."""
     values = (float(np.float32(beta)) ** (updates + 1) for beta in betas)
     return [torch.tensor(value, dtype=torch.float32, device="cpu") for value in values]
 

@@ -178,7 +178,7 @@ class Optimizer(Keeper):
         enlist(self)
 
     def _slots_in_use(self) -> dict[str, str]:
-        """Those of `_slot_keys` that the settings call for."""
+        """The entries of `_slot_keys` that the settings call for."""
         return self._slot_keys
 
     def _slot_names(self, variable: Tensor | None = None) -> list[str]:

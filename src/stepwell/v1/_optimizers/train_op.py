@@ -108,7 +108,7 @@ def _at_step(schedule: Callable[[int], float], global_step: Tensor) -> float:
 
 
 def _anew(decay_fn: Callable[[Any, Tensor], Any], base: float, global_step: Tensor) -> Any:
-    """At each step, since a user's own function returns a number rather than a callable."""
+    """The decayed rate, computed at each step, since a user's function returns a number."""
     return value_of(decay_fn(base, global_step))
 
 
@@ -177,7 +177,7 @@ class _TrainOp:
         registered(summary, name, None, [SUMMARIES])
 
     def _loss_summary(self) -> bytes:
-        """One op for all, since a `merge_all` before the first step cannot know their names."""
+        """Register one op for all summaries: an early `merge_all` cannot know their names."""
         values: dict[str, Tensor | float] = {}
         for name, value in self._losses.items():
             raw, averaged = self._tags[name]

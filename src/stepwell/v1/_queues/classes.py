@@ -128,7 +128,7 @@ def shuffle_buffer(
 
 
 def stream(seed: int | None) -> Philox:
-    """Without a seed, torch's stands in for the graph's. No global generator is drawn from."""
+    """A queue's random stream. Without a seed, torch's stands in for the graph's."""
     if seed is not None:
         return Philox(_DEFAULT_GRAPH_SEED, integer("seed", seed, at_least=-(2**63)) % _SEED_RANGE)
     graph = default_graph()

@@ -18,7 +18,7 @@ Shape = tuple[int | None, ...]
 
 
 class Component:
-    """With `pad`, sizes that are None may vary. With `learn`, the first value sets the shape."""
+    """A component's dtype and shape. With `pad`, None may vary; `learn` takes the first shape."""
 
     def __init__(
         self,

@@ -14,7 +14,7 @@ from stepwell.v1._queues.values import DType, as_result
 
 
 class Queue:
-    """Its methods return ops, as in TensorFlow's graphs: nothing happens until one is called."""
+    """A queue whose methods return ops, as in TensorFlow: nothing happens until one is called."""
 
     def __init__(
         self, buffer: Buffer, components: list[Component], names: list[Any] | None = None

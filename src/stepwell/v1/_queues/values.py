@@ -66,7 +66,7 @@ def as_value(given: Any, dtype: DType | None = None) -> Value:
 
 
 def as_result(value: Value | bytes) -> Any:
-    """Strings leave as `bytes`, or as lists of them."""
+    """A value as a queue gives it out. Strings leave as `bytes`, or as lists of them."""
     return value.tolist() if isinstance(value, np.ndarray) else value
 
 

@@ -88,7 +88,7 @@ def restore_values(
     path: str,
     reshape: bool,
 ) -> None:
-    """All is read and checked before anything changes."""
+    """Restore variables by name. All is read and checked before anything changes."""
     for name, each in saveables.items():
         check_ready(name, each.tensor, saving=False)
     names = _first_names(saveables)

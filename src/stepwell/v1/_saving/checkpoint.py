@@ -21,7 +21,7 @@ from stepwell.checkpoint._tensorflow import (
 from stepwell.errors import CheckpointError
 from stepwell.v1._saving.gathering import gather
 from stepwell.v1._saving.object_graph import (
-    Holder,
+    Trackable,
     edges_to,
     is_leaf,
     is_trackable,
@@ -33,7 +33,7 @@ from stepwell.v1._saving.object_restore import Restoration
 _COUNTER = "save_counter"
 
 
-class Checkpoint(Holder):
+class Checkpoint(Trackable):
     """Saves the objects that are its attributes, and restores them by the same attributes.
 
     They may be modules, tensors, optimizers, other Checkpoints, anything with `state_dict` and
@@ -161,7 +161,7 @@ class LoadStatus:
         return [(path, each) for path, each in found if path.rpartition("/")[2] != _COUNTER]
 
 
-class _List(Holder, UserList[Any]):
+class _List(Trackable, UserList[Any]):
     """A view of the user's list, which restores what is added through it."""
 
     def append(self, item: Any) -> None:
@@ -180,7 +180,7 @@ class _List(Holder, UserList[Any]):
         return {str(number): item for number, item in enumerate(self.data)}
 
 
-class _Dict(Holder, UserDict[Any, Any]):
+class _Dict(Trackable, UserDict[Any, Any]):
     """The same for a dict."""
 
     def __setitem__(self, key: Any, item: Any) -> None:
@@ -199,7 +199,7 @@ def _watched(value: Any) -> Any:
     return view
 
 
-def _restore_late(holder: Holder, items: Mapping[Any, Any]) -> None:
+def _restore_late(holder: Trackable, items: Mapping[Any, Any]) -> None:
     if holder._pending:
         restoration, node = holder._pending
         restoration.add(edges_to(items), node)

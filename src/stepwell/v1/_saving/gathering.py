@@ -3,19 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from torch import Tensor
 
-if TYPE_CHECKING:
-    from stepwell.v1._sessions.connection import Connection
 
-connections: list[Connection] = []  # those that are open
+class Served(Protocol):
+    """Variables that live on parameter servers, as those of a `Connection` do."""
+
+    _variables: list[Tensor]
+
+    def gather(self) -> None: ...
+
+
+connections: list[Served] = []  # those that are open
 
 
 def gather(sess: object, variables: Iterable[Tensor] = ()) -> None:
-    """Through the session's connection. A save needs no session, so else through the variables'."""
-    if (own := getattr(sess, "_connection", None)) in connections:
+    """Fetch through the session's connection; for a save without one, through the variables'."""
+    own = getattr(sess, "_connection", None)
+    if own is not None and own in connections:
         own.gather()
     elif connections:
         saved = set(variables)

@@ -15,6 +15,7 @@ from stepwell.formats.protos.graph import MetaGraphDef
 from stepwell.formats.protos.saver import SaverDef
 from stepwell.graph import _files, _from_torch, _trimming
 from stepwell.graph._resaving import RestorableRun
+from stepwell.graph._run import imported_graph
 from stepwell.graph._writing import own_copy
 from stepwell.optim._companions import keepers_within
 from stepwell.porting._layouts import Layout
@@ -61,7 +62,7 @@ def import_meta_graph(
         imported[default_graph()] = meta
         return _ProgramSaver(meta)
     run = imported[default_graph()] = RestorableRun(meta)
-    return _RunSaver(run) if run._roles.variables else None
+    return _RunSaver(run) if imported_graph(run).roles.variables else None
 
 
 class ImportedSaver(Saver):
@@ -81,7 +82,7 @@ class _RunSaver(ImportedSaver):
     """Slots are the recovered optimizer's, or those of a `v1` optimizer as for any saver."""
 
     def __init__(self, run: RestorableRun) -> None:
-        super().__init__(run._meta)
+        super().__init__(imported_graph(run).meta)
         self.run = run
         self._name_variables()
         step, registry = run.variables.get(STEP), default_graph()

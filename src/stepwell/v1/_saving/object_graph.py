@@ -14,9 +14,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor, nn
 
+from stepwell._compat.modules import (
+    own_buffers,
+    own_children,
+    own_parameters,
+    unwrapped,
+)
 from stepwell._variables import name_of
 from stepwell.checkpoint import _tree
-from stepwell.checkpoint._modules import unwrapped
 from stepwell.checkpoint._tensorflow import RESERVED
 from stepwell.formats.protos.trackable import OBJECT_GRAPH_KEY, VALUE_SUFFIX, TrackableObjectGraph
 from stepwell.optim._companions import namesakes
@@ -32,7 +37,7 @@ WEIGHTED_LAYER = "layer_with_weights-"
 STATE = "state"
 
 
-class Holder:
+class Trackable:
     """A container of ours, which a restore can ask to be told of what is added later."""
 
     _pending: tuple[Any, int] | None = None  # the restoration, and this object's node in it
@@ -61,14 +66,14 @@ def has_state_dict(value: object) -> bool:
 
 
 def is_trackable(value: object) -> bool:
-    kinds = (Holder, Tensor, nn.Module, Optimizer, AdamOpt, list, tuple, UserList, Mapping)
+    kinds = (Trackable, Tensor, nn.Module, Optimizer, AdamOpt, list, tuple, UserList, Mapping)
     return isinstance(value, kinds) or has_state_dict(value)
 
 
 def edges_of(parent: Any) -> list[Edge]:
     if isinstance(parent, nn.Module):
         return _module_edges(parent)
-    if isinstance(parent, Holder):
+    if isinstance(parent, Trackable):
         return edges_to(parent._items())
     if has_state_dict(parent):
         return []
@@ -119,7 +124,7 @@ def saveables_among(objects: list[Any]) -> dict[Tensor, Saveable]:
 
 
 def batch_count_of(value: object) -> Tensor | None:
-    return value._buffers.get(BATCH_COUNT) if isinstance(value, nn.Module) else None
+    return own_buffers(value).get(BATCH_COUNT) if isinstance(value, nn.Module) else None
 
 
 def values_of(root: Any) -> dict[str, Any]:
@@ -177,8 +182,8 @@ def values_of(root: Any) -> dict[str, Any]:
 def _module_edges(module: nn.Module) -> list[Edge]:
     with unwrapped(module) as bare:
         left_out = {BATCH_COUNT, *bare._non_persistent_buffers_set}
-        tensors = {**bare._parameters, **bare._buffers}
-        layers = {name: each for name, each in bare._modules.items() if each is not None}
+        tensors = {**own_parameters(bare), **own_buffers(bare)}
+        layers = {name: each for name, each in own_children(bare).items() if each is not None}
         layers = {name: each for name, each in layers.items() if each.state_dict(keep_vars=True)}
     roles = next((roles for kinds, _, roles in _KINDS if isinstance(bare, kinds)), {})
     edges = []

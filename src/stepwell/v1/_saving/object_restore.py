@@ -26,7 +26,7 @@ from stepwell.v1._saving.object_graph import (
     VALUE,
     WEIGHTED_LAYER,
     Edge,
-    Holder,
+    Trackable,
     batch_count_of,
     beside,
     edges_of,
@@ -61,7 +61,7 @@ def read_graph(reader: TensorFlowReader) -> Sequence[Any]:
 class Restoration:
     """Outlives `restore`, so that an object which is added later still gets its value."""
 
-    def __init__(self, reader: TensorFlowReader, root: Holder) -> None:
+    def __init__(self, reader: TensorFlowReader, root: Trackable) -> None:
         self.reader, self.nodes = reader, read_graph(reader)
         self.keys = {
             number: each.checkpoint_key
@@ -180,7 +180,7 @@ class _Match:
 
     def _take(self, each: Any, node: int) -> None:
         key = self._of.unused.get(node)
-        if isinstance(each, Holder):
+        if isinstance(each, Trackable):
             self._later(setattr, each, "_pending", (self._of, node))
             each._expect(self._of.children(node))
         elif isinstance(each, Optimizer) and node not in dict(self._of.optimizers):
@@ -239,7 +239,7 @@ class _Match:
         self._later(optimizer._set_count, powers if len(powers) == len(POWERS) else [], exact)
 
     def _load_states(self) -> None:
-        """Only loading shows whether these fit, so they go first, and are undone if one fails."""
+        """Load the opaque states. Only that shows whether they fit, so a failure undoes it."""
         before = []
         try:
             for each, state in self._states:

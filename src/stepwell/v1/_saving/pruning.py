@@ -25,7 +25,7 @@ def prune(prefix: str, meta_suffix: str = "meta") -> None:
         warnings.warn(f"The old checkpoint {prefix} could not be removed: {error}", stacklevel=4)
 
 
-class Kept:
+class Retention:
     """A saver's last checkpoints. Its SaverDef, which users may alter, is read at each save."""
 
     def __init__(self) -> None:

@@ -11,6 +11,7 @@ from torch.nn import Module
 from torch.nn.parameter import is_lazy
 from torch.utils.weak import WeakIdKeyDictionary
 
+from stepwell._compat.modules import unwrapped
 from stepwell._variables import (
     collect,
     module_of,
@@ -19,7 +20,7 @@ from stepwell._variables import (
     remember_module,
     required_name,
 )
-from stepwell.checkpoint._modules import misfit, unwrapped
+from stepwell.checkpoint._modules import misfit
 from stepwell.checkpoint._tensors import why_unsavable
 from stepwell.porting._layouts import Layout, layouts_of
 

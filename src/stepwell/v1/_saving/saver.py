@@ -21,13 +21,13 @@ from stepwell.checkpoint._tensorflow import (
 from stepwell.checkpoint._tensorflow.prefixes import index_files
 from stepwell.formats.protos.saver import SaverDef
 from stepwell.formats.protos.trackable import OBJECT_GRAPH_KEY
-from stepwell.graph._from_torch import is_drawing
+from stepwell.graph._from_torch import is_torch_diagram
 from stepwell.v1._global_step import get_global_step
 from stepwell.v1._saving.by_name import NOTES, restore_values, values_to_save
 from stepwell.v1._saving.gathering import gather
 from stepwell.v1._saving.graph_export import export_meta_graph, only_module, with_layouts
 from stepwell.v1._saving.object_restore import read_graph
-from stepwell.v1._saving.pruning import Kept, identity
+from stepwell.v1._saving.pruning import Retention, identity
 from stepwell.v1._saving.saveables import Saveable, VarList, parts_of, saveables_of
 
 _OP_NAMES = dict(
@@ -89,7 +89,7 @@ class Saver:
             ),
             version=write_version,
         )
-        self._kept = Kept()
+        self._kept = Retention()
         self._lock = threading.RLock()
         if not (flag("defer_build", defer_build) or saver_def):
             self.build()
@@ -173,7 +173,7 @@ class Saver:
             graph = only_module(self._parts)
         meta = with_layouts(graph, example_inputs, self._parts)
         # A TensorFlow graph keeps its own saver, which names ops that are in it.
-        saver_def = self.saver_def if is_drawing(meta) else None
+        saver_def = self.saver_def if is_torch_diagram(meta) else None
         return export_meta_graph(
             filename,
             saver_def=saver_def,
@@ -232,7 +232,7 @@ class Saver:
         return Saver(saver_def=saver_def, name=import_scope)
 
     def _uncovered(self, tensors: Iterable[Tensor]) -> list[Tensor]:
-        """For a session: those of `tensors` that a save would leave out."""
+        """Those of `tensors` that a save would leave out."""
         covered = {get_global_step(), *(each.tensor for each in self._saveables().values())}
         return [tensor for tensor in tensors if tensor not in covered]
 

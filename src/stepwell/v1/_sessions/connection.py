@@ -19,7 +19,7 @@ from stepwell.v1._global_step import get_global_step
 from stepwell.v1._optimizers.base import Optimizer, Pair
 from stepwell.v1._optimizers.sync_replicas import SyncReplicasOptimizer, wrapper_of
 from stepwell.v1._saving.gathering import connections
-from stepwell.v1._sessions.device_setter import DeviceSetter, current_setter
+from stepwell.v1._sessions.placement import Placement, current_placement
 
 
 def has_servers(master: str | None) -> bool:
@@ -38,7 +38,7 @@ class Connection:
         is_chief: bool,
         restore: Callable[[], object] | None,
         timeout: float,
-        setter: DeviceSetter | None = None,
+        setter: Placement | None = None,
     ) -> None:
         place, self._restore = server_at(master)._place, restore
         if is_chief != place.is_chief:
@@ -55,7 +55,7 @@ class Connection:
         if sync is not None:
             sync._check_workers(len(trainers(place.cluster)))
         servers = place.cluster.num_tasks(JOB)
-        chooser = setter or current_setter() or DeviceSetter(servers, None)
+        chooser = setter or current_placement() or Placement(servers, None)
         if chooser._tasks != servers:
             raise ValueError(f"ps_tasks is {chooser._tasks}, but the cluster has {servers} servers")
         group = fused.param_groups[0]

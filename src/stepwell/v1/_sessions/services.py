@@ -61,7 +61,7 @@ class Services:
 
     @contextlib.contextmanager
     def step(self) -> Iterator[None]:
-        """Stands round each run of the session."""
+        """The context of each run of the session."""
         if (thread := threading.current_thread()) is self._holder:
             yield
             return

@@ -87,7 +87,7 @@ class StepHook(SessionRunHook):
         return int(session.run(self._global_step_tensor))
 
     def _due_step(self, timer: SecondOrStepTimer, session: Any) -> int | None:
-        """After a run: the global step, if the timer is due."""
+        """The global step after a run, if the timer is due."""
         if not timer.should_trigger_for_step(self._expected_step):
             return None
         step = self._step_in(session)

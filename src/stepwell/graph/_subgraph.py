@@ -19,7 +19,7 @@ BUILT_IN = frozenset({"Const"}).union(
 )
 
 
-class Selection:
+class Subgraph:
     """The nodes that some tensors need, short of those that are fed."""
 
     def __init__(self, roles: Roles, wanted: Iterable[Ref], fed: Collection[Ref]) -> None:

@@ -5,8 +5,9 @@ from __future__ import annotations
 import itertools
 import posixpath
 from collections import defaultdict
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from stepwell.graph._imported import ImportedGraph
 from stepwell.graph._nodes import Ref
 from stepwell.graph._roles import VARIABLES
 from stepwell.graph._training import _gradients, _updates
@@ -18,9 +19,6 @@ from stepwell.graph._training._train_ops import TrainOps
 from stepwell.graph._training._values import Values
 from stepwell.porting._slots import updates_from
 
-if TYPE_CHECKING:
-    from stepwell.graph._run import Run
-
 _POWERS = ("beta1_power", "beta2_power")
 _ACCUMULATORS = {"Adagrad": "sum"} | dict.fromkeys(
     ("Ftrl", "AdagradDA", "ProximalAdagrad"), "sum_of_squares"
@@ -29,9 +27,9 @@ _ACCUMULATORS = {"Adagrad": "sum"} | dict.fromkeys(
 _MALFORMED = (RuntimeError, LookupError, TypeError, ValueError, AttributeError, ArithmeticError)
 
 
-def survey(run: Run) -> list[Training]:
+def analyse(imported: ImportedGraph) -> list[Training]:
     try:
-        return _Survey(run).trainings()
+        return _Analysis(imported).trainings()
     except _MALFORMED as error:
         return [_unreadable("train", [], error)]
 
@@ -41,18 +39,18 @@ def _unreadable(name: str, variables: list[str], error: Exception) -> Training:
     return Training(name, None, variables, problems=[problem])
 
 
-class _Survey:
-    def __init__(self, run: Run) -> None:
-        self._run, self._graph = run, run._graph
+class _Analysis:
+    def __init__(self, imported: ImportedGraph) -> None:
+        self._imported, self._graph = imported, imported.graph
         writers = _updates.writers(self._graph)
         self._backward = Backward(self._graph)
         self._updates = _updates.updates(self._graph, self._backward, writers)
-        self._ops = ops = TrainOps(run._roles, writers, self._updates)
+        self._ops = ops = TrainOps(imported.roles, writers, self._updates)
         scripted = ops.set_by_script()
         self._values = Values(
             self._graph,
-            run._value,
-            counters=ops.counters.keys() | (run._roles.steps & scripted),
+            imported.value,
+            counters=ops.counters.keys() | (imported.roles.steps & scripted),
             moving=ops.moving(),
             set_by_script=scripted,
         )
@@ -94,7 +92,7 @@ class _Survey:
             training.refuse(f"the decay of its averages follows {counter!r}", "ema_warmup")
         slots = [slot for update in updates for slot in update.slots.values()]
         slots += training.average.shadows.values() if training.average else []
-        if unsaved := [slot for slot in slots if slot not in self._run._restorer.entries]:
+        if unsaved := [slot for slot in slots if slot not in self._imported.restorer.entries]:
             training.note(f"the checkpoint lacks {some(unsaved)}, which start as in a new run")
         return training
 
@@ -121,11 +119,11 @@ class _Survey:
         if slot := first.slots.get(_ACCUMULATORS.get(training.kind or "", "")):
             if (start := self._first_value(slot)) is not None:
                 training.settings["initial_accumulator_value"] = start
-            elif slot not in self._run._restorer.entries:
+            elif slot not in self._imported.restorer.entries:
                 training.refuse(f"{slot!r} has no known start", "initial_accumulator_value")
 
     def _first_value(self, slot: str) -> float | None:
-        if (ref := self._run._restorer._initializer(slot)) is None:
+        if (ref := self._imported.restorer.initializer(slot)) is None:
             return None
         if filled := match(self._graph, "Fill(_, value)", ref):
             return literal(self._graph, filled["value"])
@@ -133,8 +131,8 @@ class _Survey:
         return as_written(node.get("value").unique()) if node.op == "Const" else None
 
     def _read_counts(self, training: Training) -> None:
-        run, graph = self._run, self._graph
-        known = self._count(training.advances[0]) if training.advances else run.step
+        imported, graph = self._imported, self._graph
+        known = self._count(training.advances[0]) if training.advances else imported.step
         training.updates_made = known or 0
         for ref in self._inputs(training, "count")[:1]:  # AdagradDA's
             found = match(graph, "(step + 1) | step", ref) or {}
@@ -153,9 +151,9 @@ class _Survey:
         if any(self._graph[ref].op not in VARIABLES for ref in powers):
             training.refuse(f"its bias correction comes from {self._graph[powers[0]]!r}")
             return step or 0
-        saved = [self._run._saved(ref.node) for ref in powers]
+        saved = [self._imported.restorer.saved(ref.node) for ref in powers]
         if any(value is None for value in saved):
-            if training.updates[0].slots["exp_avg"] in self._run._restorer.entries:
+            if training.updates[0].slots["exp_avg"] in self._imported.restorer.entries:
                 training.note(f"the checkpoint lacks {powers[0]}, which starts as in a new run")
             return 0
         values, betas = [float(value) for value in saved], training.settings.get("betas")
@@ -175,7 +173,7 @@ class _Survey:
         elif None not in numbers:
             training.settings = {"lr": numbers.pop(), **training.settings}
             needed = self._values.needs(refs[0]).nodes
-            if stuck := self._run._roles.steps.intersection(needed):
+            if stuck := self._imported.roles.steps.intersection(needed):
                 training.note(f"its learning rate never decays, as nothing advances {some(stuck)}")
         elif found := RateReader(self._graph, self._values, training).read(refs[0]):
             schedule, counter = found

@@ -1,0 +1,57 @@
+"""A graph together with its checkpoint: all that a `Run` holds."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stepwell.checkpoint._tensorflow import TensorFlowReader
+from stepwell.errors import GraphError
+from stepwell.graph._nodes import Ref
+from stepwell.graph._restoring import Restorer
+from stepwell.graph._roles import Roles
+from stepwell.graph._subgraph import Subgraph
+from stepwell.graph._variables import Variables
+
+
+class ImportedGraph:
+    """The nodes, the role of each variable, the saved values, and the live tensors."""
+
+    def __init__(self, meta: Any, reader: TensorFlowReader | None) -> None:
+        self.meta, self.reader = meta, reader
+        self.roles = Roles(meta)
+        self.graph = self.roles.graph
+        self.restorer = Restorer(self.roles, meta, reader)
+        with torch.inference_mode(False):
+            self.variables = Variables(self.roles, self.restorer)
+        self.restorer.forget()
+        self.step = self.saved_step()
+
+    def tensor(self, name: str) -> Tensor:
+        """The live parameter or buffer of a variable."""
+        if name not in self.variables.tensors:
+            raise GraphError(self.variables.faults.get(name, f"{name!r} is no parameter or buffer"))
+        return self.variables.tensors[name]
+
+    def value(self, name: str) -> Any:
+        """The present value of any variable. A slot has no live tensor, and gives the saved one."""
+        if name in self.variables.tensors:
+            return self.variables.tensors[name]
+        return self.restorer.value(name)
+
+    def unsupported(self, refs: Iterable[Ref]) -> list[str]:
+        """The ops that these tensors need, and that cannot be run."""
+        return Subgraph(self.roles, refs, ()).unsupported()
+
+    def saved_step(self) -> int | None:
+        """The checkpoint's step: its counters' if they agree, and otherwise that of its name."""
+        if self.reader is None:
+            return None
+        counters = [self.tensor(n) for n in self.roles.steps if n in self.restorer.entries]
+        steps = {each.item() for each in counters if each.numel() == 1 and not each.is_complex()}
+        if len(steps) == 1 and (step := steps.pop()) >= 0 and step % 1 == 0:
+            return int(step)
+        return self.reader.step
