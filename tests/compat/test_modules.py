@@ -1,5 +1,5 @@
-"""Needs a module's `_parameters`, `_buffers`, `_modules`, `_non_persistent_buffers_set`, `_apply`
-and `_compiled_call_impl`; a state dict's `_metadata`; and each wrapper's name for its child."""
+"""Needs a module's `_parameters`, `_buffers`, `_modules`, `_non_persistent_buffers_set`, `_apply`,
+`_forward_hooks` and `_compiled_call_impl`; a state dict's `_metadata`; the wrappers' child."""
 
 import collections
 import copy
@@ -53,6 +53,13 @@ def test_conversion_keeps_the_parameters():
     modules.convert_tensors(layer, torch.Tensor.double)
     assert layer.weight is weight
     assert weight.dtype == torch.float64
+
+
+def test_a_forward_hook_is_found():
+    layer = nn.Identity()
+    with layer.register_forward_hook(print):
+        assert modules.has_forward_hook(layer, print)
+    assert not modules.has_forward_hook(layer, print)
 
 
 def test_a_detached_copy_calls_neither_hooks_nor_compiled_code():

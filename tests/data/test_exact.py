@@ -15,7 +15,7 @@ from torch.utils.data import (
 )
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from stepwell.data._feed import Feed
+from stepwell.data._iterator import ResumableIterator
 from tests.data import toys
 from tests.data.toys import bare, fresh, generator, load, loader, resumed, save, take
 from tests.session.processes import CONTEXT
@@ -108,7 +108,7 @@ def test_saving_and_marking_change_nothing(make):
         feed.marked_state()
     assert steps == expected
     toys.seed(0)
-    assert take(Feed(make(), 2)) == expected
+    assert take(ResumableIterator(make(), 2)) == expected
 
 
 @cases(IN_PROCESS)

@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler, get_worker_info
 
 from stepwell._rng import state as rng
-from stepwell.data._feed import END, Feed
+from stepwell.data._iterator import END, ResumableIterator
 
 
 def seed(value):
@@ -193,9 +193,9 @@ def load(feed, saved):
 
 def fresh(make, epochs):
     seed(0)
-    return Feed(make(), epochs, resumable=True)
+    return ResumableIterator(make(), epochs, resumable=True)
 
 
 def resumed(make, epochs, saved):
     seed(os.getpid())  # nothing may depend on how the new process was seeded
-    return load(Feed(make(), epochs, resumable=True), saved)
+    return load(ResumableIterator(make(), epochs, resumable=True), saved)

@@ -16,7 +16,7 @@ from torch.utils.data import (
 
 from stepwell._rng import state as rng
 from stepwell.data import TFRecordDataset, TFRecordWriter
-from stepwell.data._feed import END, Feed
+from stepwell.data._iterator import END, ResumableIterator
 from stepwell.distributed import split, total
 from stepwell.distributed._data.splitting import part_of
 from stepwell.errors import ClusterError
@@ -125,7 +125,7 @@ def made(kind, size, seed):
 
 
 def fed(data, epochs, state=None, most=None):
-    feed, batches = Feed(data, epochs, resumable=True), []
+    feed, batches = ResumableIterator(data, epochs, resumable=True), []
     if state is not None:
         feed.load_state_dict(state[0])
         rng.restore(state[1])

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from stepwell import distributed
-from stepwell.distributed._health import failure_detection
+from stepwell._compat import process_groups
 from stepwell.distributed._launch import environment as rank_environment
 from stepwell.distributed._launch import rendezvous
 from stepwell.errors import ClusterError
@@ -65,7 +65,7 @@ def join(variables, options, errors):
     dist.all_reduce(total, group=dist.new_group(backend="gloo"))
     sockets = psutil.Process().net_connections()
     assert {each.laddr.ip for each in sockets if each.status == "LISTEN"} == {"127.0.0.1"}
-    assert failure_detection.timeout() == 60
+    assert process_groups.default_timeout() == 60
     facts = distributed.rank(), distributed.world_size(), distributed.is_chief(), int(total)
     atexit._run_exitfuncs()  # which multiprocessing leaves out
     assert not dist.is_initialized()
@@ -176,10 +176,10 @@ def test_mistakes_are_named_before_any_waiting(environment, variables, options, 
         distributed.init(**options)
 
 
-def test_seats_on_several_machines(environment):
+def test_ranks_on_several_machines(environment):
     cluster = {"worker": ["b:1", "a:2", "b:3"], "master": ["a:4"]}
-    seats = [rank_environment.find(cluster, "worker", task)[:5] for task in range(3)]
-    assert seats == [(1, 4, 0, "a", 4), (2, 4, 1, "a", 4), (3, 4, 1, "a", 4)]
+    infos = [rank_environment.find(cluster, "worker", task)[:5] for task in range(3)]
+    assert infos == [(1, 4, 0, "a", 4), (2, 4, 1, "a", 4), (3, 4, 1, "a", 4)]
     environment(srun(5, 8, "gpu[09-10],cpu3", SLURM_LOCALID=1))
     assert rank_environment.find(None, None, None)[:5] == (5, 8, 1, "gpu09", 27002)
     environment(torchrun(2, 3, 77))
@@ -193,5 +193,5 @@ def test_a_machine_that_knows_its_own_name_as_loopback_listens_towards_the_other
     routes = {"here": "127.0.1.1", "localhost": "127.0.0.1", "there": "192.0.2.1"}
     monkeypatch.setattr(rendezvous.placement, "address_for", routes.get)
     for other, expected in [("there", "192.0.2.1"), ("localhost", "127.0.1.1")]:
-        seat = rank_environment.find({"worker": ["here:1", f"{other}:2"]}, "worker", 0)
-        assert rendezvous._Arrival(seat, None, 1)._own_address() == expected
+        info = rank_environment.find({"worker": ["here:1", f"{other}:2"]}, "worker", 0)
+        assert rendezvous._Participant(info, None, 1)._own_address() == expected

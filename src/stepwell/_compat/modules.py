@@ -45,6 +45,11 @@ def non_persistent_buffers(module: Module) -> set[str]:
     return module._non_persistent_buffers_set
 
 
+def has_forward_hook(module: Module, hook: object) -> bool:
+    """Whether `hook` is registered to run after the module's forward pass."""
+    return hook in module._forward_hooks.values()
+
+
 def layer_versions(state: Mapping[str, Any]) -> Any:
     """The layers' versions, which `state_dict` attaches to its result; or None."""
     return getattr(state, "_metadata", None)

@@ -9,13 +9,12 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset, IterDataPipe, MapDataPipe
 
-from stepwell.data._asking import AskingSource, is_torchdata
+from stepwell._compat import dataloader, torchdata
 from stepwell.data._loaders import LoaderSource
 from stepwell.data._parts import Parts, has_state
 from stepwell.data._records._resuming import RecordLoaderSource, RecordSource, is_records
 from stepwell.data._sources import IndexedSource, IteratorSource, SequenceSource, Source
-
-_DECIDES_BATCHES = ("__iter__", "_get_iterator", "_index_sampler", "_auto_collation")
+from stepwell.data._stateful import StatefulSource
 
 
 def source_for(data: Any, resumable: bool) -> Source:
@@ -31,11 +30,11 @@ def source_for(data: Any, resumable: bool) -> Source:
     if is_stock(data) and is_records(data.dataset) and data.batch_sampler is None:
         return (RecordLoaderSource if data.num_workers else RecordSource)(data, parts)
     if not is_stock(data):
-        return AskingSource(Source(data, parts), data)
+        return StatefulSource(Source(data, parts), data)
     replayed = isinstance(data.dataset, IterableDataset) and not data.persistent_workers
     source = (Source if replayed else LoaderSource)(data, parts)
     if has_state(data.dataset) and not data.num_workers:
-        return AskingSource(source, data.dataset)
+        return StatefulSource(source, data.dataset)
     return source
 
 
@@ -53,7 +52,7 @@ def is_stock(data: Any) -> bool:
     """Whether a twin made from its attributes gives the same batches."""
     if not isinstance(data, DataLoader) or isinstance(data.dataset, IterDataPipe | MapDataPipe):
         return False
-    if is_torchdata(data):
+    if torchdata.is_stateful_loader(data):
         # It does not save its workers' generators, so it is asked only for what a twin cannot know.
         inner = getattr(data.batch_sampler, "sampler", None)
         return (
@@ -62,7 +61,4 @@ def is_stock(data: Any) -> bool:
             and not any(map(has_state, (data.dataset, data.sampler, data.batch_sampler, inner)))
             and not isinstance(data.dataset, IterableDataset)
         )
-    return not has_state(data) and all(
-        getattr(type(data), name, None) is getattr(DataLoader, name, None)
-        for name in _DECIDES_BATCHES
-    )
+    return not has_state(data) and dataloader.has_stock_loop(data)

@@ -9,16 +9,17 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from stepwell.data import _shutdown, _workers
+from stepwell._compat import dataloader
+from stepwell.data import _workers
 from stepwell.data._parts import Parts, has_state
-from stepwell.data._sources import Anchor, Source, drop
+from stepwell.data._sources import RngState, Source, drop
 
 
 class LoaderSource(Source):
     """A map-style loader skips indices; a stream with persistent workers is replayed.
 
-    `memo` holds "workers", each worker's generators where they have moved since it was seeded;
-    "birth", the epoch and anchor at which persistent workers were started; and "first", a
+    `state` holds "workers", each worker's generators where they have moved since it was seeded;
+    "birth", the epoch and generators at which persistent workers were started; and "first", a
     checksum of the epoch's first indices.
     """
 
@@ -42,9 +43,9 @@ class LoaderSource(Source):
         self._forget("first", *(() if self.data.persistent_workers else ("workers",)))
         return self._open(epoch, 0, None)
 
-    def resume(self, epoch: int, position: int, anchor: Anchor) -> Iterator[Any]:
-        now = self.anchor()
-        self.rewind(anchor)
+    def resume(self, epoch: int, position: int, start_rng: RngState) -> Iterator[Any]:
+        now = self.rng_state()
+        self.rewind(start_rng)
         iterator = self._open(epoch, position, now)
         if self.streams:
             self.replay(iterator, position, now)
@@ -54,49 +55,49 @@ class LoaderSource(Source):
 
     def note_first(self, index: Any) -> None:
         checksum = _checksum(index)
-        if self.memo.get("first", checksum) != checksum:
+        if self.state.get("first", checksum) != checksum:
             self.warn(
                 "the sampler gave another order than before. It depends on something that is not "
                 "saved, such as a count of its own. Derive the order from set_epoch(epoch)"
             )
-        self.memo = self.memo | {"first": checksum}
+        self.state = self.state | {"first": checksum}
 
     def finish(self) -> None:
         super().finish()
         if self.streams:
-            self.memo = self.memo | {"workers": self._end_states}
+            self.state = self.state | {"workers": self._end_states}
         elif not self.data.persistent_workers:
-            self.memo = {}
+            self.state = {}
 
     def close(self) -> None:
         super().close()
         twin, self._twin = self._twin, None
         if twin is not None:
-            _shutdown.end_persistent_workers(twin)
+            dataloader.end_persistent_workers(twin)
 
     def _forget(self, *keys: str) -> None:
-        self.memo = {key: value for key, value in self.memo.items() if key not in keys}
+        self.state = {key: value for key, value in self.state.items() if key not in keys}
 
-    def _open(self, epoch: int, position: int, now: Anchor | None) -> Iterator[Any]:
+    def _open(self, epoch: int, position: int, now: RngState | None) -> Iterator[Any]:
         loader = self.data
-        if len(self.memo.get("workers", ())) != loader.num_workers:
-            self.memo = self.memo | {"workers": [{}] * loader.num_workers}
+        if len(self.state.get("workers", ())) != loader.num_workers:
+            self.state = self.state | {"workers": [{}] * loader.num_workers}
         if self._twin is None or not loader.persistent_workers:
-            birth = self.memo.get("birth") if loader.persistent_workers else None
+            birth = self.state.get("birth") if loader.persistent_workers else None
             reborn = birth is not None and birth["epoch"] != epoch
             self._twin = self._make_twin(reborn)
             if birth is not None and reborn:
                 self._start_workers(self._twin, birth)
             elif loader.persistent_workers:
-                self.memo = self.memo | {"birth": {"epoch": epoch, "anchor": self.anchor()}}
+                self.state = self.state | {"birth": {"epoch": epoch, "anchor": self.rng_state()}}
         self.parts.set_epoch(epoch)
         self._indices.aim(position, now)
-        self._iterator = iter(self._twin)
+        self.iterator = iter(self._twin)
         if not loader.num_workers:
-            return self._iterator  # type: ignore[no-any-return]
-        self._end_states = list(self.memo["workers"])
-        drop(self._iterator, self._indices.turns)  # now, since each makes torch sample once more
-        return itertools.chain.from_iterable(map(self._receive, self._iterator))
+            return self.iterator  # type: ignore[no-any-return]
+        self._end_states = list(self.state["workers"])
+        drop(self.iterator, self._indices.turns)  # now, since each makes torch sample once more
+        return itertools.chain.from_iterable(map(self._receive, self.iterator))
 
     def _start_workers(self, twin: DataLoader[Any], birth: dict[str, Any]) -> None:
         """Give persistent workers the seed and dataset they first had, and no work."""
@@ -112,9 +113,9 @@ class LoaderSource(Source):
         if changes and self.streams:  # of use only once every worker has ended
             self._end_states[worker] = self._end_states[worker] | changes
         elif changes:
-            states = list(self.memo["workers"])
+            states = list(self.state["workers"])
             states[worker] = states[worker] | changes
-            self.memo = self.memo | {"workers": states}
+            self.state = self.state | {"workers": states}
         return batches
 
     def _make_twin(self, reborn: bool) -> DataLoader[Any]:
@@ -139,8 +140,8 @@ class LoaderSource(Source):
 
     def _twin_dataset(self, reborn: bool) -> Any:
         if self.streams:
-            return _workers.Stream(self.data, self.memo["workers"], reborn)
-        return _workers.Batches(self.data, self.memo["workers"])
+            return _workers.Stream(self.data, self.state["workers"], reborn)
+        return _workers.Batches(self.data, self.state["workers"])
 
 
 _SHARED = (
@@ -162,10 +163,10 @@ class _Indices(Iterable[Any]):
     def __init__(self, source: LoaderSource) -> None:
         self._source = source
         self._position: int | None = 0
-        self._now: Anchor | None = None
+        self._now: RngState | None = None
         self.turns = 0
 
-    def aim(self, position: int | None, now: Anchor | None) -> None:
+    def aim(self, position: int | None, now: RngState | None) -> None:
         """With a position of None there are no indices."""
         self._position, self._now = position, now
         loader = self._source.data

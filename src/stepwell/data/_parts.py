@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, DistributedSampler
 
+from stepwell._compat import dataloader
 from stepwell._rng import state as rng
 from stepwell.data._records._dataset import TFRecordDataset
 
@@ -131,7 +132,7 @@ def _walk(root: Any) -> Iterator[tuple[str, Any, Any]]:
         holder, keys = _contents(value)
         for key in keys:
             part = holder[key]
-            if id(part) in seen or isinstance(part, _OPAQUE) or key == "_iterator":
+            if id(part) in seen or isinstance(part, _OPAQUE) or key == dataloader.ITERATOR:
                 continue
             seen.add(id(part))
             yield f"{path}.{key}", holder, key

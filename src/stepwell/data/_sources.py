@@ -9,11 +9,11 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
+from stepwell._compat import dataloader
 from stepwell._rng import state as rng
-from stepwell.data import _shutdown
 from stepwell.data._parts import Parts, length_of
 
-Anchor = dict[str, Any]  # the global generators and the data's own at one moment
+RngState = dict[str, Any]  # the global generators and the data's own at one moment
 
 
 class Source:
@@ -26,8 +26,8 @@ class Source:
         self.parts = parts
         # All else that `resume` needs, as a savable tree. It is replaced and never changed, so
         # that a mark can keep it for nothing.
-        self.memo: dict[str, Any] = {}
-        self._iterator: Any = None
+        self.state: dict[str, Any] = {}
+        self.iterator: Any = None
         self._said: set[str] = set()
 
     def describe(self) -> dict[str, Any]:
@@ -60,16 +60,16 @@ class Source:
         with self.preserved():  # some samplers count by sampling
             return length_of(self.data)
 
-    def anchor(self) -> Anchor:
+    def rng_state(self) -> RngState:
         return {
             "global": rng.to_state(rng.capture()),
             "own": self.parts.generator_states(),
         }
 
-    def rewind(self, anchor: Anchor) -> None:
-        if anchor:
-            rng.restore(anchor["global"])
-            self.parts.restore_generators(anchor["own"])
+    def rewind(self, start_rng: RngState) -> None:
+        if start_rng:
+            rng.restore(start_rng["global"])
+            self.parts.restore_generators(start_rng["own"])
 
     @contextlib.contextmanager
     def preserved(self) -> Iterator[None]:
@@ -86,28 +86,28 @@ class Source:
         return self.open()
 
     def open(self) -> Iterator[Any]:
-        self._iterator = iter(self.data)
-        return self._iterator  # type: ignore[no-any-return]
+        self.iterator = iter(self.data)
+        return self.iterator  # type: ignore[no-any-return]
 
-    def resume(self, epoch: int, position: int, anchor: Anchor) -> Iterator[Any]:
-        """The rest of an epoch that began at `anchor`. The caller puts the generators back."""
+    def resume(self, epoch: int, position: int, start_rng: RngState) -> Iterator[Any]:
+        """The rest of an epoch that began at `start_rng`. The caller puts the generators back."""
         if epoch and any(loader.persistent_workers for loader in self.parts.loaders):
             self.warn(
                 f"{type(self.data).__name__} has persistent workers whose generators cannot be "
                 "reached. Pass the DataLoader itself, or set persistent_workers=False"
             )
-        now = self.anchor()
-        self.rewind(anchor)
+        now = self.rng_state()
+        self.rewind(start_rng)
         iterator = self.start(epoch)
         self.replay(iterator, position, now)
         return iterator
 
-    def replay(self, iterator: Iterator[Any], count: int, now: Anchor) -> None:
+    def replay(self, iterator: Iterator[Any], count: int, now: RngState) -> None:
         """Drop batches, and see whether they drew from a generator that training draws from."""
         drop(iterator, min(count, 1))  # the first finds the generators as they really were
-        before = self.anchor()
+        before = self.rng_state()
         drop(iterator, max(count - 1, 0))
-        drawn = rng.changes(self.anchor()["global"], before["global"])
+        drawn = rng.changes(self.rng_state()["global"], before["global"])
         for name in rng.changes(drawn, now["global"]):
             self.warn(
                 f"it draws from the global {name} generator in mid-epoch, between other draws "
@@ -116,24 +116,24 @@ class Source:
             )
 
     def refresh(self, position: int) -> None:
-        """Bring `memo` up to date, where that costs too much to do at every batch."""
+        """Bring `state` up to date, where that costs too much to do at every batch."""
 
-    def load(self, memo: dict[str, Any]) -> None:
-        self.memo = memo
+    def load(self, state: dict[str, Any]) -> None:
+        self.state = state
 
     def adapt(self) -> None:
-        """The data has changed since `memo` was saved: drop what may no longer fit."""
+        """The data has changed since `state` was saved: drop what may no longer fit."""
         self.load({})
 
     def finish(self) -> None:
         """The epoch's iterator has stopped."""
-        self._iterator = None
+        self.iterator = None
 
     def close(self) -> None:
-        iterator, self._iterator = self._iterator, None
-        _shutdown.end_workers(iterator)
+        iterator, self.iterator = self.iterator, None
+        dataloader.end_workers(iterator)
         for loader in self.parts.loaders:
-            _shutdown.end_persistent_workers(loader)
+            dataloader.end_persistent_workers(loader)
         if isinstance(iterator, types.GeneratorType):
             with contextlib.suppress(RuntimeError):  # from torch's SIGCHLD handler
                 iterator.close()
@@ -147,8 +147,8 @@ class IndexedSource(Source):
     def describe(self) -> dict[str, Any]:
         return {"kind of data": self.kind, "number of samples": self.length()}
 
-    def resume(self, epoch: int, position: int, anchor: Anchor) -> Iterator[Any]:
-        self.rewind(anchor)
+    def resume(self, epoch: int, position: int, start_rng: RngState) -> Iterator[Any]:
+        self.rewind(start_rng)
         self.parts.set_epoch(epoch)
         return self._items_from(position)
 
@@ -163,7 +163,7 @@ class SequenceSource(IndexedSource):
     def length(self) -> int:
         return len(self.data)
 
-    def anchor(self) -> Anchor:
+    def rng_state(self) -> RngState:
         return {}
 
 
@@ -181,14 +181,14 @@ class IteratorSource(Source):
             self._warn_of_no_way_back()
         return map(self._count, self.data)
 
-    def resume(self, epoch: int, position: int, anchor: Anchor) -> Iterator[Any]:
+    def resume(self, epoch: int, position: int, start_rng: RngState) -> Iterator[Any]:
         iterator = map(self._count, self.data)
         if position < self._drawn:
             self._warn_of_no_way_back()
         elif position > self._drawn:
-            now = self.anchor()
+            now = self.rng_state()
             if not self._drawn:
-                self.rewind(anchor)
+                self.rewind(start_rng)
             self.replay(iterator, position - self._drawn, now)
         return iterator
 

@@ -138,8 +138,8 @@ def from_environment() -> Worker | Place:
         if place is not None and "ps" in place.cluster.jobs and place.cluster.num_tasks("ps"):
             tasks = placement.trainers(place.cluster)
             return Worker(tasks.index((place.job, place.task)), len(tasks), place)
-        seat = environment.find(None, None, None)
-    return Worker() if seat is None else Worker(seat.rank, seat.size)
+        info = environment.find(None, None, None)
+    return Worker() if info is None else Worker(info.rank, info.size)
 
 
 def server_at(place: Place) -> Server:

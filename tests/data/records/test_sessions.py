@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 import stepwell as sw
 from stepwell.data import TFRecordDataset
-from stepwell.data._feed import END, Feed
+from stepwell.data._iterator import END, ResumableIterator
 from stepwell.data._records._parser import Parser
 from tests.data.records.files import flat, numbered
 
@@ -103,7 +103,7 @@ def test_a_resume_before_every_batch(tmp_path, form):
     torch.manual_seed(0)
     torch.nn.Linear(1, 1)
     while True:
-        feed = Feed(FORMS[form](records(tmp_path)), 2, resumable=True)
+        feed = ResumableIterator(FORMS[form](records(tmp_path)), 2, resumable=True)
         if state:
             feed.load_state_dict(state)
         batch, state = feed.next(), feed.state_dict()
@@ -116,7 +116,9 @@ def test_a_resume_before_every_batch(tmp_path, form):
 
 @pytest.mark.parametrize("form", ["bare", "workers"])
 def test_a_resume_parses_only_what_is_left(tmp_path, form, monkeypatch):
-    first, second = (Feed(FORMS[form](records(tmp_path)), 1, resumable=True) for _ in range(2))
+    first, second = (
+        ResumableIterator(FORMS[form](records(tmp_path)), 1, resumable=True) for _ in range(2)
+    )
     for _ in range(3):
         first.next()
     second.load_state_dict(first.state_dict())
@@ -137,10 +139,12 @@ def test_a_resume_parses_only_what_is_left(tmp_path, form, monkeypatch):
     [(dict(batch_size=2), 2, "batch size was 3 and is now 2"), ({}, 3, "worker count was 2")],
 )
 def test_other_settings_warn_and_go_on_from_the_same_record(tmp_path, change, workers, warning):
-    first = Feed(loader(records(tmp_path, shuffle=False), num_workers=2), 1, resumable=True)
+    first = ResumableIterator(
+        loader(records(tmp_path, shuffle=False), num_workers=2), 1, resumable=True
+    )
     first.next(), first.next()
     data = loader(records(tmp_path, shuffle=False, **change), num_workers=workers)
-    second = Feed(data, 1, resumable=True)
+    second = ResumableIterator(data, 1, resumable=True)
     with pytest.warns(UserWarning, match=warning):
         second.load_state_dict(first.state_dict())
     first.close()

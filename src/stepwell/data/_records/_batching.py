@@ -75,8 +75,8 @@ def _frozen(data: Any) -> Any:
     return view
 
 
-class Dealer:
-    """One pass, from `start` on."""
+class RecordBatcher:
+    """Groups the records of one pass, from `start` on, into jobs of whole batches."""
 
     def __init__(
         self,

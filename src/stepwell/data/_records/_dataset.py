@@ -223,7 +223,7 @@ class TFRecordDataset(IterableDataset[Batch]):
         return cursor
 
     def _batches(self, cursor: Cursor) -> Generator[Batch, None, None]:
-        from stepwell.data._records._batching import Dealer
+        from stepwell.data._records._batching import RecordBatcher
         from stepwell.data._records._cutting import in_few_storages
 
         worker = get_worker_info()
@@ -231,7 +231,9 @@ class TFRecordDataset(IterableDataset[Batch]):
         reports = worker is None or worker.id == 0  # all workers meet the same damage
         order, parser, start = self._current_order(), self._parser(), cursor.position
         damage = Damage(self._on_damage, start.skipped, quiet=not reports)
-        dealer = Dealer(self._paths, order, cursor.epoch, start, turn, damage, self._longest)
+        batcher = RecordBatcher(
+            self._paths, order, cursor.epoch, start, turn, damage, self._longest
+        )
         threads = self._threads
         if threads is None:  # a loader's workers are ahead already
             threads = 0 if worker else min(_MOST_THREADS, _cores())
@@ -245,7 +247,7 @@ class TFRecordDataset(IterableDataset[Batch]):
 
         report(start.skipped, True)
         with contextlib.closing(
-            prefetched(dealer.jobs(), work, threads, self._prefetch)
+            prefetched(batcher.jobs(), work, threads, self._prefetch)
         ) as results:
             for positions, batches, error in results:
                 for position, batch in zip(positions, batches, strict=False):

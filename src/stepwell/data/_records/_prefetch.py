@@ -26,17 +26,17 @@ def prefetched(
         finally:
             jobs.close()
         return
-    crew = _Crew(jobs, work, threads, ahead)
-    stop = weakref.finalize(crew, crew.stop)  # which is also called at exit
+    pool = PrefetchPool(jobs, work, threads, ahead)
+    stop = weakref.finalize(pool, pool.stop)  # which is also called at exit
     try:
-        crew.start()
-        while (result := crew.take()) is not _END:
+        pool.start()
+        while (result := pool.take()) is not _END:
             yield result
     finally:
         stop()
 
 
-class _Crew(Generic[_Job]):
+class PrefetchPool(Generic[_Job]):
     """Each thread draws a job, alone, and then works on it beside the others."""
 
     def __init__(

@@ -12,7 +12,7 @@ from stepwell.data._loaders import LoaderSource
 from stepwell.data._parts import Parts
 from stepwell.data._records._dataset import TFRecordDataset
 from stepwell.data._records._order import Position
-from stepwell.data._sources import Anchor, Source
+from stepwell.data._sources import RngState, Source
 
 _OWN_LOOP = ("__iter__", "set_epoch", "state_dict", "load_state_dict")
 
@@ -25,7 +25,7 @@ def is_records(dataset: Any) -> bool:
 
 
 class RecordSource(Source):
-    """The dataset itself, or a loader without workers. `memo` holds "place" and "settings"."""
+    """The dataset itself, or a loader without workers. `state` holds "place" and "settings"."""
 
     def __init__(self, data: Any, parts: Parts) -> None:
         super().__init__(data, parts)
@@ -39,23 +39,23 @@ class RecordSource(Source):
         self._aim(epoch, 0)
         return map(self._noted, self.open())
 
-    def resume(self, epoch: int, position: int, anchor: Anchor) -> Iterator[Any]:
-        self.rewind(anchor)
+    def resume(self, epoch: int, position: int, start_rng: RngState) -> Iterator[Any]:
+        self.rewind(start_rng)
         self._aim(epoch, position)
         return map(self._noted, self.open())
 
     def adapt(self) -> None:
-        kept = self.memo.get("settings") == self._dataset._settings()
+        kept = self.state.get("settings") == self._dataset._settings()
         self.load(
-            {key: self.memo[key] for key in ("place", "settings") if kept and key in self.memo}
+            {key: self.state[key] for key in ("place", "settings") if kept and key in self.state}
         )
 
     def _aim(self, epoch: int, batches: int) -> None:
-        place = Position(*self.memo.get("place", ()))
+        place = Position(*self.state.get("place", ()))
         # Without a place that fits, the batches are passed over from the start, though not parsed.
         self._dataset.set_epoch(epoch)
         self._dataset._passes.go_to(epoch, place if place.batches == batches else Position(batches))
-        self.memo = self.memo | {"settings": self._dataset._settings()}
+        self.state = self.state | {"settings": self._dataset._settings()}
 
     def _noted(self, batch: Any) -> Any:
         if (cursor := self._dataset._cursor) is not None:
@@ -63,7 +63,7 @@ class RecordSource(Source):
         return batch
 
     def _note(self, place: Any) -> None:
-        self.memo = self.memo | {"place": list(place)}
+        self.state = self.state | {"place": list(place)}
 
 
 class RecordLoaderSource(RecordSource, LoaderSource):
@@ -80,9 +80,9 @@ class RecordLoaderSource(RecordSource, LoaderSource):
         self._aim(epoch, 0)
         return LoaderSource.start(self, epoch)
 
-    def resume(self, epoch: int, position: int, anchor: Anchor) -> Iterator[Any]:
+    def resume(self, epoch: int, position: int, start_rng: RngState) -> Iterator[Any]:
         self._aim(epoch, position)
-        return LoaderSource.resume(self, epoch, position, anchor)
+        return LoaderSource.resume(self, epoch, position, start_rng)
 
     def _start_workers(self, twin: DataLoader[Any], birth: dict[str, Any]) -> None:
         aim = self._dataset._passes.upcoming(None)
@@ -96,7 +96,7 @@ class RecordLoaderSource(RecordSource, LoaderSource):
         return ()
 
     def _twin_dataset(self, reborn: bool) -> Any:
-        return _PlacedBatches(self.data, self.memo["workers"], reborn)
+        return _PlacedBatches(self.data, self.state["workers"], reborn)
 
 
 class _PlacedBatches(_workers.InWorker, IterableDataset[_workers.Report]):

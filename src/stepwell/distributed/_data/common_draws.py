@@ -14,7 +14,8 @@ import torch
 
 from stepwell._rng import mt19937
 from stepwell._rng import state as rng
-from stepwell.distributed._control_group import has_several_ranks, team
+from stepwell.distributed._control_group import team
+from stepwell.distributed._health.failure_detection import is_distributed_run
 
 
 class CommonDraws:
@@ -29,7 +30,7 @@ class CommonDraws:
         self._stand_ins: list[Any] = [random.Random(), numpy, torch.Generator()]
         self._own = list(own)
         _copy(rng.GLOBAL, self._stand_ins)
-        if has_several_ranks():
+        if is_distributed_run():
             _take_the_chiefs([*self._stand_ins, *self._own])
         self._at_first = copy.deepcopy([*self._stand_ins, *self._own])
 
@@ -53,7 +54,7 @@ class CommonDraws:
 
 
 def _set(generators: Sequence[Any], states: Sequence[Any]) -> None:
-    """Quicker than `_copy`, for what runs at each batch of a stream."""
+    """Set Python's, NumPy's and torch's generator: quicker than `_copy`, for each batch."""
     mt19937.set_python_state(generators[0], states[0])
     mt19937.set_numpy_state(generators[1], states[1])
     generators[2].set_state(states[2])

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from stepwell.data._feed import END, Feed
+from stepwell.data._iterator import END, ResumableIterator
 from stepwell.distributed._control_group import Answer, team
 
 
@@ -18,7 +18,7 @@ class _Poll(NamedTuple):
     out: float  # it had no batch left in the last epoch
 
 
-class TeamFeed(Feed):
+class DistributedIterator(ResumableIterator):
     """An epoch ends when every rank has been through its data. A short rank goes round again.
 
     Ranks are polled only where an epoch may end, which without a length is after every batch. A
@@ -40,16 +40,16 @@ class TeamFeed(Feed):
 
     @property
     def finished_epochs(self) -> int:
-        self._hear()
+        self._finish_poll()
         return self._epoch
 
     @property
     def exhausted(self) -> bool:
-        self._hear()
+        self._finish_poll()
         return self._exhausted
 
     def next(self) -> Any:
-        self._hear()
+        self._finish_poll()
         if self.returned or self._owes_batch:
             return self._draw_regardless()
         if self._ended:
@@ -60,16 +60,16 @@ class TeamFeed(Feed):
             return batch
         self._epochs = self._limit
         batch = super().next()
-        self._poll(out=batch is END)
+        self._start_poll(out=batch is END)
         if batch is END or self._once:
-            self._hear()
+            self._finish_poll()
         if self._ended:
             self.dropped_batches = batch is not END
             return END
         return self._draw_regardless() if batch is END else batch
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._hear()
+        self._finish_poll()
         super().load_state_dict(state)
         places = self._team.gather("the ranks' data", [self._own_epochs(), self._is_spent()])
         self._epoch = min(epochs for epochs, _ in places)
@@ -86,14 +86,14 @@ class TeamFeed(Feed):
         self._epochs = self._limit
         return super().exhausted
 
-    def _poll(self, *, out: bool) -> None:
+    def _start_poll(self, *, out: bool) -> None:
         ahead = self._own_epochs() > self._epoch
         length = None if self._length_is_wrong or self._once else self.length
         to_go = length - self._position % length if length else 1
         poll = _Poll(ahead, 0 if ahead else to_go, self._is_spent(), out)
         self._answer = self._team.start("the next batch", poll)
 
-    def _hear(self) -> None:
+    def _finish_poll(self) -> None:
         if (answer := self._answer) is None:
             return
         self._answer, size = None, self._team.size
@@ -105,3 +105,6 @@ class TeamFeed(Feed):
         elif not self._once:
             # The mean is no more than the most, which a sum cannot give.
             self._quiet = int(poll.to_go // (size - poll.ahead)) - 1
+
+
+TeamFeed = DistributedIterator  # the session's name for it

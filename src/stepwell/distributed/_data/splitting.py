@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -11,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, SequentialSampler
 
+from stepwell._compat import dataloader
 from stepwell.data._choice import is_indexed, is_plain, is_stock
 from stepwell.data._parts import Parts, Share, has_state, length_of
 from stepwell.distributed._data.common_draws import CommonDraws
@@ -59,9 +59,7 @@ def _loader(loader: DataLoader[Any], rank: int, ranks: int) -> DataLoader[Any]:
         size, drop_last = grouping.batch_size, grouping.drop_last
         indices = Indices(loader, grouping.sampler, rank, ranks, size * ranks if drop_last else 1)
         changes = {"sampler": indices, "batch_sampler": BatchSampler(indices, size, drop_last)}
-    part = copy.copy(loader)  # which keeps a subclass, and options that torch has yet to add
-    vars(part).update(changes, _iterator=None)
-    return part
+    return dataloader.changed_copy(loader, **changes)
 
 
 class Indices(Share):
@@ -182,7 +180,7 @@ class Batches(Share):
 
 
 class BatchesWithState(Share):
-    """Of data that keeps its own position, which a session then need not replay."""
+    """Every n-th batch of data that keeps its own position, which need not be replayed."""
 
     def __init__(self, batches: Batches) -> None:
         super().__init__(batches.rank, batches.ranks)
@@ -210,7 +208,7 @@ class BatchesWithState(Share):
 
 
 class Rest(Share):
-    """Of an iterator, which a session must know for one."""
+    """Every n-th batch of an iterator, which a session must know for one."""
 
     def __init__(self, batches: Batches) -> None:
         super().__init__(batches.rank, batches.ranks)

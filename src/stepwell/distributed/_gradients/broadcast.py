@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from stepwell._compat.process_groups import sending_device
 from stepwell.distributed._control_group import team
 from stepwell.distributed._health import failure_detection
 from stepwell.errors import ClusterError
@@ -22,8 +23,8 @@ def check_alike(tensors: Mapping[str, Tensor]) -> None:
     """Raise on all ranks if any rank's tensors differ from the chief's in name, shape or dtype."""
     own = [f"{name} of shape {tuple(t.shape)} and dtype {t.dtype}" for name, t in tensors.items()]
     digest = int.from_bytes(hashlib.blake2b(repr(own).encode(), digest_size=7).digest())
-    extremes = torch.tensor([digest, -digest], device=_carrier())
-    with failure_detection.explained("the other ranks to describe their models"):
+    extremes = torch.tensor([digest, -digest], device=sending_device())
+    with failure_detection.waiting_for("the other ranks to describe their models"):
         dist.all_reduce(extremes, dist.ReduceOp.MAX)
     if not extremes.sum():
         return
@@ -40,11 +41,11 @@ def check_alike(tensors: Mapping[str, Tensor]) -> None:
 @torch.no_grad()
 def take_chiefs(tensors: Iterable[Tensor], group: Any = None) -> None:
     """Overwrite the tensors with those of the group's first rank. Any dtype travels, as bytes."""
-    device = _carrier()
+    device = sending_device()
     for batch in batches((t for t in tensors if t.numel()), _BATCH_BYTES):
         own = [as_bytes(tensor).to(device) for tensor in batch]
         flat = torch.cat(own)
-        with failure_detection.explained("the chief's weights and buffers"):
+        with failure_detection.waiting_for("the chief's weights and buffers"):
             dist.broadcast(flat, group=group, group_src=0)
         for tensor, old, new in zip(batch, own, flat.split(list(map(len, own))), strict=True):
             if not torch.equal(old, new):  # a constant may be an expanded view, and unwritable
@@ -67,8 +68,3 @@ def batches(tensors: Iterable[Tensor], limit: int) -> Iterator[list[Tensor]]:
 def as_bytes(tensor: Tensor) -> Tensor:
     flat = tensor.detach().resolve_conj().resolve_neg().contiguous()
     return flat.as_strided((flat.numel(),), (1,)).view(torch.uint8)
-
-
-def _carrier() -> torch.device:
-    """A device that the default group can send from."""
-    return torch.device(dist.distributed_c10d._get_object_coll_device())

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import warnings
 from collections.abc import Iterator, Set
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch._compile import _disable_dynamo
 from torch.nn.parallel import DistributedDataParallel
 
+from stepwell._compat import ddp as internals
+from stepwell._compat.compiler import not_traced
 from stepwell.distributed._gradients.all_reduce import Exchange, suits_exchange
 from stepwell.distributed._gradients.rows import sparse_tables
 from stepwell.distributed._health import failure_detection
@@ -33,7 +35,7 @@ def replicate(model: nn.Module, **ddp_options: Any) -> nn.Module:
     if not joined_several():
         return model
     options = {"gradient_as_bucket_view": True, **ddp_options}
-    with failure_detection.explained("the other ranks to call replicate()"):
+    with failure_detection.waiting_for("the other ranks to call replicate()"):
         ddp = DistributedDataParallel(model, **options)
         if not options.keys() & {"broadcast_buffers", "forward_sync_buffers"}:
             ddp.broadcast_buffers = False  # the argument's name depends on torch's version
@@ -48,7 +50,7 @@ class _Passes:
         self.count = 0
         self.synced = False  # whether the last one had DDP average
 
-    @_disable_dynamo
+    @not_traced
     def __call__(self, ddp: Any, *_: object) -> None:
         if torch.is_grad_enabled():
             self.count += 1
@@ -82,11 +84,10 @@ class Replicated:
             )
         self._ddp: Any = ddp
         self.params = _fix_buckets(ddp, without=tables)
-        self._is_altered = any(param in tables for param in ddp.parameters())
-        if self.params.isdisjoint(tables) and _has_one_small_bucket(ddp, self.params):
-            torch._C._distributed_c10d._register_comm_hook(
-                ddp.reducer, _SmallBucket(ddp.process_group), _SmallBucket.mean
-            )
+        self._is_steered = internals.is_steerable(ddp)
+        self._is_altered = self._is_steered and any(param in tables for param in ddp.parameters())
+        if self._is_steered and self.params.isdisjoint(tables) and _is_small(ddp, self.params):
+            internals.hook_reducer(ddp, _SmallBucket(ddp.process_group), _SmallBucket.mean)
             self._is_altered = True
         if _PASSES not in vars(ddp):
             ddp.register_forward_hook(vars(ddp).setdefault(_PASSES, _Passes()))
@@ -110,9 +111,8 @@ class Replicated:
     def discard(self) -> None:
         ddp = self._ddp
         # The reducer may be waiting for a backward pass, and would take the next step's first.
-        if _has_reducer(ddp):
-            ddp.reducer._reset_state()
-            _use_up_rebuilding(ddp)
+        if self._is_steered:
+            internals.forget_pass(ddp)
         ddp.require_forward_param_sync, self._passes.synced = True, False
 
     @contextlib.contextmanager
@@ -131,9 +131,10 @@ class Replicated:
     def close(self) -> None:
         self._ddp.require_backward_grad_sync = True
         if self._is_altered:
-            _new_reducer(self._ddp, without=set())
-            if _has_reducer(self._ddp):  # the next forward pass lays the buckets out in this order
-                self._ddp.reducer._push_all_rebuilt_params()
+            internals.new_reducer(
+                self._ddp, without=set(), sparse=sparse_tables(self._ddp.modules())
+            )
+            internals.fix_bucket_order(self._ddp, now=False)
 
 
 def _fix_buckets(ddp: Any, *, without: Set[Tensor]) -> set[Tensor]:
@@ -142,59 +143,25 @@ def _fix_buckets(ddp: Any, *, without: Set[Tensor]) -> set[Tensor]:
     DDP lays its buckets out anew, once, in the order in which the first backward pass ran. Here
     that one time is used up on the parameters in reverse, which is near enough to overlap as well.
     """
-    params = _new_reducer(ddp, without=without)
-    _use_up_rebuilding(ddp)
+    if not internals.is_steerable(ddp):
+        _warn_of_stock_buckets()
+        named = ddp.module.named_parameters()
+        return {p for name, p in named if p.requires_grad and name not in ddp.parameters_to_ignore}
+    params = internals.new_reducer(ddp, without=without, sparse=sparse_tables(ddp.modules()))
+    internals.fix_bucket_order(ddp, now=True)
     return params
 
 
-def _new_reducer(ddp: Any, *, without: Set[Tensor]) -> set[Tensor]:
-    """DDP needs some parameter, so it keeps those in `without` if it has no others."""
-    delayed = set(ddp._delay_all_reduce_params)
-    if not _has_reducer(ddp):
-        return {param for param in ddp._module_parameters if param.requires_grad}
-    everything, _ = ddp._build_params_for_reducer()
-    if not everything:  # all were frozen after wrapping
-        return delayed
-    names = ddp._build_debug_param_to_name_mapping(everything)
-    kept = [i for i, param in enumerate(everything) if param not in without] or list(names)
-    if ddp.static_graph or not ddp.find_unused_parameters:  # else DDP reverses them, for good
-        kept.reverse()
-    params, tables = [everything[i] for i in kept], sparse_tables(ddp.modules())
-    expects_sparse = [param in tables for param in params]  # DDP's own answer overlooks ties
-    hook_name = ddp._get_ddp_logging_data().get("comm_hook")
-
-    ddp._remove_autograd_hooks()
-    renumbered = {new: names[old] for new, old in enumerate(kept)}
-    ddp._ddp_init_helper(params, expects_sparse, renumbered, ddp.static_graph)
-    if ddp.static_graph:
-        ddp.reducer._set_static_graph()
-        ddp.logger._set_static_graph()
-        ddp._static_graph_delay_allreduce_enqueued = False
-    if ddp.mixed_precision is not None:
-        ddp.reducer._set_mixed_precision_param_dtype(ddp.mixed_precision.param_dtype)
-    hooks, ddp._comm_hooks = ddp._comm_hooks, []
-    for hook, state in hooks:
-        ddp.register_comm_hook(state, hook)
-    for builtin in torch._C._distributed_c10d.BuiltinCommHookType.__members__.values():
-        if hook_name == str(builtin):
-            ddp._register_builtin_comm_hook(builtin)
-    return delayed.union(params)
+def _warn_of_stock_buckets() -> None:
+    warnings.warn(
+        f"The buckets of DistributedDataParallel cannot be fixed in torch {torch.__version__}, so "
+        "a resumed run may differ in its last bits. For the same bits, give the session the model "
+        "without the wrapper.",
+        stacklevel=1,  # one place, so that it is shown once
+    )
 
 
-def _use_up_rebuilding(ddp: Any) -> None:
-    if _has_reducer(ddp):
-        ddp.reducer._push_all_rebuilt_params()
-        ddp.reducer._rebuild_buckets()
-
-
-def _has_one_small_bucket(ddp: Any, params: Set[Tensor]) -> bool:
-    """And no communication hook of the user's, since DDP takes only one."""
-    if not _has_reducer(ddp) or ddp._get_ddp_logging_data().get("comm_hook"):
-        return False
-    if not suits_exchange(sum(param.nbytes for param in params), ddp.device):
-        return False
-    return len(ddp.reducer._get_zeros_like_grad_buckets()) == 1
-
-
-def _has_reducer(ddp: Any) -> bool:
-    return not (ddp._use_python_reducer or ddp._delay_all_reduce_all_params)
+def _is_small(ddp: Any, params: Set[Tensor]) -> bool:
+    """Whether DDP's gradients are one small bucket, which a hook of ours may exchange."""
+    nbytes = sum(param.nbytes for param in params)
+    return suits_exchange(nbytes, ddp.device) and internals.has_one_plain_bucket(ddp)

@@ -10,13 +10,15 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch._compile import _disable_dynamo
 
+from stepwell._compat.compiler import not_traced
+from stepwell._compat.dtensor import is_distributed
+from stepwell._compat.fsdp import UnitStates, stays_gathered_by_default
+from stepwell._compat.modules import has_forward_hook
 from stepwell.distributed._gradients.broadcast import check_alike, take_chiefs
 from stepwell.distributed._gradients.rows import sparse_tables
 from stepwell.distributed._launch.process_group import joined_several
 from stepwell.errors import StepwellError
-from stepwell.optim._tensors import is_distributed
 
 Unit = type[nn.Module] | nn.Module
 _REPLACED = "_stepwell_replaced"
@@ -115,14 +117,14 @@ def is_unit(module: nn.Module) -> bool:
 
 
 def _free_after_inference(root: nn.Module) -> None:
-    if _free not in root._forward_hooks.values():
+    if not has_forward_hook(root, _free):
         root.register_forward_hook(_free)
 
 
-@_disable_dynamo
+@not_traced
 def _free(root: Any, *_: object) -> None:
-    """By default the root stays gathered until a backward pass, even if its shards then change."""
-    if not torch.is_grad_enabled() and root._get_fsdp_state()._auto_reshard_after_forward:
+    """Free the root, which would stay gathered until a backward pass even if its shards change."""
+    if not torch.is_grad_enabled() and stays_gathered_by_default(root):
         root.reshard()
 
 
@@ -131,8 +133,7 @@ class Sharded:
 
     def __init__(self, units: list[Any]) -> None:
         self._units = units
-        self._states = list(dict.fromkeys(unit._get_fsdp_state() for unit in units))
-        self._groups = [group for state in self._states for group in _groups(state)]
+        self._states = UnitStates(units)
         self._syncing, self.may_hold_gradients = True, False
         inner = {layer for unit in units for layer in unit.modules() if layer is not unit}
         for unit in units:
@@ -153,65 +154,26 @@ class Sharded:
             return
         self.may_hold_gradients = False
         self.set_syncing(True)
-        for state in self._states:
-            if state._is_root and any(map(_holds_gradients, state._state_ctx.all_states)):
-                state._root_post_backward_final_callback()
+        self._states.reduce_held_gradients()
 
     def leaves(self, params: Iterable[Tensor]) -> list[Tensor]:
         """What stands for each parameter in the autograd graph: for a shard, the gathered whole."""
-        gathered = {
-            each.sharded_param: each._unsharded_param
-            for group in self._groups
-            for each in group.fsdp_params
-            if hasattr(each, "_unsharded_param")
-        }
+        gathered = self._states.gathered_parameters()
         return [gathered.get(param, param) for param in params]
 
     def discard(self) -> None:
-        for state in self._states:
-            if state._is_root and hasattr(state, "_reset_iter_state"):  # not in older torch
-                state._reset_iter_state()
-        for group in self._groups:
-            for each in group.fsdp_params:
-                each.unsharded_accumulated_grad = None
-                if hasattr(each, "_unsharded_param"):
-                    each._unsharded_param.grad = None
-        self._free_all()
+        self._states.drop_held_gradients()
+        self._states.free()
 
     @contextlib.contextmanager
     def alone(self) -> Iterator[None]:
         """Hold all weights whole, so that forward passes need no other rank."""
-        self._free_all()
+        self._states.free()
         with torch.inference_mode(False), torch.no_grad():
             for unit in self._units:
                 unit.unshard()
-        for group in self._groups:
-            group.reshard = lambda: None
         try:
-            yield
+            with self._states.never_freed():
+                yield
         finally:
-            for group in self._groups:
-                del group.reshard
-            self._free_all()
-
-    def _free_all(self) -> None:
-        for group in self._groups:
-            group.reshard()
-            # Backward prefetches by this record of forward passes, so it must be the same on all.
-            group._post_forward_indices.clear()
-            getattr(group.comm_ctx, "post_forward_order", []).clear()
-
-
-def _holds_gradients(state: Any) -> bool:
-    return any(
-        each.unsharded_accumulated_grad is not None or each._unsharded_param.grad is not None
-        for group in _groups(state)
-        for each in group.fsdp_params
-        if hasattr(each, "_unsharded_param")
-    )
-
-
-def _groups(state: Any) -> list[Any]:
-    if hasattr(state, "_fsdp_param_groups"):
-        return list(state._fsdp_param_groups)
-    return [state._fsdp_param_group] if state._fsdp_param_group else []  # in older torch
+            self._states.free()

@@ -1,32 +1,5 @@
-"""A loss scaler for optimizers that hold both shards and whole parameters."""
+"""The session's name for `_compat.scaler`."""
 
-from __future__ import annotations
+from stepwell._compat.scaler import ShardScaler
 
-from types import SimpleNamespace
-from typing import Any
-
-import torch
-from torch import Tensor
-from torch.amp.grad_scaler import GradScaler
-from torch.optim import Optimizer
-
-from stepwell.optim._tensors import is_distributed
-
-
-class ShardScaler(GradScaler):
-    """All ranks skip a step if any shard overflows. Whole gradients must be averaged first."""
-
-    def _unscale_grads_(
-        self, optimizer: Optimizer, inv_scale: Tensor, found_inf: Tensor, allow_fp16: bool
-    ) -> dict[torch.device, Tensor]:
-        # torch makes the ranks agree about a list of shards, but refuses a mixed list.
-        params = [param for group in optimizer.param_groups for param in group["params"]]
-        found: dict[torch.device, Tensor] = {}
-        for sharded in (True, False):
-            chosen = [param for param in params if is_distributed(param) == sharded]
-            part: Any = SimpleNamespace(param_groups=[{"params": chosen}])
-            for device, flag in (
-                super()._unscale_grads_(part, inv_scale, found_inf, allow_fp16).items()
-            ):
-                found[device] = torch.maximum(found.get(device, flag), flag)
-        return found
+__all__ = ["ShardScaler"]

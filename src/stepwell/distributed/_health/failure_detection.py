@@ -1,43 +1,37 @@
-"""Finds out which ranks are missing when a wait fails."""
+"""Finds out which ranks are missing when a wait fails: `waiting_for` marks a wait, and `explain`
+turns the failure of one that was not marked into the same error."""
 
 from __future__ import annotations
 
 import atexit
-import re
-from typing import Any
 
 import torch.distributed as dist
 
+from stepwell._compat import process_groups
 from stepwell.distributed._health.heartbeat import Heartbeat
 from stepwell.distributed._health.progress import progress
 from stepwell.errors import ClusterError, StepwellError
 
-# gloo's failures are plain RuntimeErrors, which begin with the place in its source.
-_FROM_A_TRANSPORT = re.compile(r"gloo[/\\][\w/\\]+\.(cc|h)\b|Gloo connectFullMesh|pair closure")
-_TIMED_OUT = re.compile(r"time(d )?out", re.IGNORECASE)
 _LONGEST_CAUSE = 300  # characters
 
 _heartbeat: Heartbeat | None = None
 
 
-def timeout() -> float:
-    """The seconds that a wait of the default group may take."""
-    group: Any = dist.group.WORLD
-    for device in () if group is None else group._device_types:
-        if (options := getattr(group._get_backend(device), "options", None)) is not None:
-            return float(options._timeout.total_seconds())
-    return 600.0
+def is_distributed_run() -> bool:
+    """Whether there is a default process group, of several ranks."""
+    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
 
 
 def start_heartbeat() -> None:
     """Have this rank report to the store, for as long as the default group lasts."""
     global _heartbeat
-    if _has_company() and not (_heartbeat and _heartbeat.is_current):
-        _heartbeat = Heartbeat(timeout())
+    if is_distributed_run() and not (_heartbeat and _heartbeat.is_current):
+        _heartbeat = Heartbeat(process_groups.default_timeout())
         atexit.register(_heartbeat.stop)
 
 
 def note_progress(step: int) -> None:
+    """Let the other ranks know that this one has finished `step` steps."""
     progress.begin_step(step, dist.group.WORLD)
 
 
@@ -50,18 +44,20 @@ def note_failure(error: BaseException | None) -> None:
         progress.raised = f"{type(error).__name__}: {line}".removesuffix(": ")
 
 
-def absentee(team: str) -> str | None:
-    """Words on a rank that cannot come to the team's latest round, since it waits elsewhere."""
-    return None if _heartbeat is None else _heartbeat.absentee(team)
+def missing_rank(group: str) -> str | None:
+    """Words on a rank that cannot come to a control group's round, since it waits elsewhere."""
+    return None if _heartbeat is None else _heartbeat.missing_rank(group)
 
 
-def explanation(what: str, error: BaseException) -> ClusterError | None:
-    """An error that names the missing ranks, if `error` is a failure of torch.distributed."""
-    if not (_has_company() and _is_a_failed_wait(error)):
+def explain(error: BaseException, what: str) -> ClusterError | None:
+    """An error that names the missing ranks, if `error` is the failure of a wait for `what`."""
+    if not (is_distributed_run() and is_failed_wait(error)):
         return None
     start_heartbeat()
     assert _heartbeat is not None
-    how = f"gave up after {timeout():g} s of" if _TIMED_OUT.search(str(error)) else "failed while"
+    how = "failed while"
+    if process_groups.is_timeout(error):
+        how = f"gave up after {process_groups.default_timeout():g} s of"
     result = ClusterError(
         f"Rank {dist.get_rank()} {how} waiting for {what}. {_heartbeat.verdict()}"
     )
@@ -69,8 +65,8 @@ def explanation(what: str, error: BaseException) -> ClusterError | None:
     return result
 
 
-class explained:
-    """A block that waits for other ranks, and raises the `explanation` if that fails."""
+class waiting_for:
+    """A block that waits for other ranks, and raises what `explain` gives if that fails."""
 
     __slots__ = ("_outer", "_what")
 
@@ -82,15 +78,19 @@ class explained:
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         progress.waiting_for = self._outer
-        if error is not None and (clearer := explanation(self._what, error)) is not None:
+        if error is not None and (clearer := explain(error, self._what)) is not None:
             raise clearer from error
 
 
-def _has_company() -> bool:
-    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+def is_failed_wait(error: BaseException) -> bool:
+    """Whether `error` is torch's report that a wait for another rank has failed."""
+    return not isinstance(error, StepwellError) and process_groups.is_communication_error(error)
 
 
-def _is_a_failed_wait(error: BaseException) -> bool:
-    if not isinstance(error, RuntimeError) or isinstance(error, StepwellError):
-        return False
-    return isinstance(error, dist.DistError) or bool(_FROM_A_TRANSPORT.search(str(error)))
+# The names that the session, the control group and the store still use.
+explained, absentee, _is_a_failed_wait = waiting_for, missing_rank, is_failed_wait
+timeout = process_groups.default_timeout
+
+
+def explanation(what: str, error: BaseException) -> ClusterError | None:
+    return explain(error, what)

@@ -17,12 +17,10 @@ from typing import Any
 
 import torch.distributed as dist
 
+from stepwell import _messages
+from stepwell._compat.process_groups import Store, c10d, default_store
 from stepwell.distributed._health.progress import progress, waits_elsewhere
 from stepwell.distributed._launch import environment
-
-# torch's type stubs lack most of a store's methods.
-c10d: Any = dist
-Store = Any
 
 _CALLERS = 3  # ranks that read all reports after a failure; the rest take the first verdict
 _MISSED_BEATS = 3
@@ -34,6 +32,8 @@ _CLOSING = "closing"  # a notice that the store is about to go
 
 
 class Heartbeat:
+    """This rank's reporting thread, which lasts as long as the default process group."""
+
     def __init__(self, timeout: float) -> None:
         self._group, self._pid = weakref.ref(dist.group.WORLD), os.getpid()
         self._rank, self._size = dist.get_rank(), dist.get_world_size()
@@ -56,10 +56,10 @@ class Heartbeat:
         group = self._group()
         return os.getpid() == self._pid and group is not None and group is dist.group.WORLD
 
-    def absentee(self, team: str) -> str | None:
-        """Words on a rank that cannot come to the team's latest round, since it waits elsewhere."""
+    def missing_rank(self, group: str) -> str | None:
+        """Words on a rank that cannot come to a control group's round, since it waits elsewhere."""
         found = self._deadlock
-        return found[1] if found and found[0] == (team, progress.rounds[team]) else None
+        return found[1] if found and found[0] == (group, progress.rounds[group]) else None
 
     def verdict(self) -> str:
         """Sentences on who is missing. This takes a few seconds at most."""
@@ -93,7 +93,7 @@ class Heartbeat:
     def _run(self) -> None:
         # A store that is lost shows as the lack of a verdict.
         with contextlib.suppress(RuntimeError, ValueError):
-            shared = c10d.distributed_c10d._get_default_store().clone()
+            shared = default_store().clone()
             store = c10d.PrefixStore(_PREFIX, shared)
             if self._rank == 0:  # torchrun's store may hold these from before a restart
                 store.multi_set(["notice", "callers", "left"], ["", "0", "0"])
@@ -101,7 +101,7 @@ class Heartbeat:
             while self.is_current and not self._leaving and self._notice != _CLOSING:
                 self._beat(store)
                 if self._state == "failed" and not self._concluded.is_set():
-                    self._call_the_roll(store)
+                    self._find_missing_ranks(store)
                 self._wake.wait(self._interval)
                 self._wake.clear()
             if self.is_current and self._notice != _CLOSING:
@@ -134,9 +134,9 @@ class Heartbeat:
         """If ranks wait in different places, some rank waits elsewhere than the next one does."""
         other = json.loads(_read(store, f"rank/{self._next_rank}") or "{}")
         own = progress.place(self._group())
-        if (team := own["held_by"]) is None or not other or not waits_elsewhere(other, own):
+        if (group := own["held_by"]) is None or not other or not waits_elsewhere(other, own):
             return
-        round_ = team, own["rounds"][team]
+        round_ = group, own["rounds"][group]
         if self._suspect is None or self._suspect[0] != round_:
             self._suspect = round_, other["beats"]
         elif other["beats"] > self._suspect[1]:  # so the report is not from before a restart
@@ -144,7 +144,7 @@ class Heartbeat:
             what = other["waiting_for"] or "a collective call"
             self._deadlock = round_, f"{_name(self._next_rank, other)} waits for {what}{step}"
 
-    def _call_the_roll(self, store: Store) -> None:
+    def _find_missing_ranks(self, store: Store) -> None:
         calls = not self._notice and store.add("callers", 1) <= _CALLERS
         before = self._reports(store) if calls else []
         due = time.monotonic() + self._window
@@ -177,7 +177,7 @@ class Heartbeat:
 
 
 def _read(store: Store, key: str) -> str:
-    """Unlike `get`, this does not wait for the key."""
+    """A key's value, or "". Unlike `get`, this does not wait for the key."""
     return str(store.compare_set(key, "", ""), "utf-8")
 
 
@@ -227,6 +227,5 @@ def has_ended(store: Store, rank: int) -> str | None:
     return f"{_name(rank, report)}, which has ended{_cause(report)}"
 
 
-def listed(names: list[str], separator: str = ", ") -> str:
-    rest = len(names) - _MOST_NAMED
-    return separator.join(names[:_MOST_NAMED] + [f"and {rest} more"] * (rest > 0))
+def listed(names: list[str], separator: str) -> str:
+    return _messages.listed(names, _MOST_NAMED, separator=separator, last=separator)

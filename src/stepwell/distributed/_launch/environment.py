@@ -13,7 +13,9 @@ from stepwell.distributed._launch import placement
 _LOOPBACK = "127.0.0.1"
 
 
-class Seat(NamedTuple):
+class RankInfo(NamedTuple):
+    """This process's place among the ranks, and the address of their store."""
+
     rank: int
     size: int
     local_rank: int  # among the ranks of this machine
@@ -24,8 +26,8 @@ class Seat(NamedTuple):
     launcher_has_store: bool = False
 
 
-def find(cluster: Any, job: str | None, task: int | None) -> Seat | None:
-    """None means that this process trains alone."""
+def find(cluster: Any, job: str | None, task: int | None) -> RankInfo | None:
+    """This process's rank, or None if it trains alone."""
     if cluster is not None:
         return _in_cluster(placement.place_in(cluster, job, task))
     # torchrun comes first, since it may itself be one task of SLURM or of TF_CONFIG.
@@ -42,7 +44,7 @@ def launcher_has_store() -> bool:
     return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
 
 
-def _in_cluster(place: placement.Place) -> Seat | None:
+def _in_cluster(place: placement.Place) -> RankInfo | None:
     cluster = place.cluster
     if "ps" in cluster.jobs and cluster.num_tasks("ps"):
         raise ValueError(
@@ -72,7 +74,7 @@ def _in_cluster(place: placement.Place) -> Seat | None:
     if ports[0] == 0:
         raise ValueError(f"The others cannot find the chief at {addresses[0]!r}: give it a port")
     rank = tasks.index((place.job, place.task))
-    return Seat(
+    return RankInfo(
         rank,
         len(tasks),
         _number("LOCAL_RANK", hosts[:rank].count(hosts[rank])),
@@ -83,7 +85,7 @@ def _in_cluster(place: placement.Place) -> Seat | None:
     )
 
 
-def _under_torchrun() -> Seat | None:
+def _under_torchrun() -> RankInfo | None:
     if (size := _number("WORLD_SIZE")) == 1:
         return None
     rank = _number("RANK", below=size)
@@ -91,10 +93,10 @@ def _under_torchrun() -> Seat | None:
     has_store = launcher_has_store()
     all_here = has_store and _number("LOCAL_WORLD_SIZE", 0) == size
     hosts = [_LOOPBACK if all_here else host]
-    return Seat(rank, size, _number("LOCAL_RANK", rank), host, port, hosts, (), has_store)
+    return RankInfo(rank, size, _number("LOCAL_RANK", rank), host, port, hosts, (), has_store)
 
 
-def _under_srun() -> Seat | None:
+def _under_srun() -> RankInfo | None:
     # A batch script has SLURM_NTASKS too, and `srun --pty` gives its terminal to one task alone.
     size = _number("SLURM_STEP_NUM_TASKS", 1)
     if size == 1 or "SLURM_PTY_PORT" in os.environ:
@@ -106,7 +108,7 @@ def _under_srun() -> Seat | None:
     step = _number("SLURM_JOB_ID") * 37 + _number("SLURM_STEP_ID", 0)
     port = _number("MASTER_PORT", 20_000 + step % 10_000, below=2**16)
     rank = _number("SLURM_PROCID", below=size)
-    return Seat(rank, size, _number("SLURM_LOCALID", 0), host, port, [host, *hosts])
+    return RankInfo(rank, size, _number("SLURM_LOCALID", 0), host, port, [host, *hosts])
 
 
 def expand_nodes(nodes: str) -> list[str]:

@@ -37,26 +37,26 @@ def init(
     timeout = _arguments.number("timeout", timeout, above=0)
     if backend is not None and not isinstance(backend, str):
         raise TypeError(f"backend must be a name such as 'gloo' or 'nccl', got {backend!r}")
-    if _has_group() or (seat := environment.find(cluster, job, task)) is None:
+    if _has_group() or (info := environment.find(cluster, job, task)) is None:
         return
     for name in (part.rpartition(":")[2] for part in (backend or "gloo").split(",")):
         if not (dist.is_available() and dist.is_backend_available(name)):
             raise ValueError(f"This build of torch has no distributed backend {name!r}")
-    meeting = rendezvous.meet(seat, _choose_gpu(seat.local_rank), timeout)
+    agreed = rendezvous.join(info, _choose_gpu(info.local_rank), timeout)
     if backend is None:
-        with_nccl = meeting.each_has_a_gpu and dist.is_nccl_available()
+        with_nccl = agreed.each_has_a_gpu and dist.is_nccl_available()
         backend = "cpu:gloo,cuda:nccl" if with_nccl else "gloo"
     # Only through the environment do groups that are made later follow too.
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", meeting.interface)
-    os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={meeting.interface}")
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", agreed.interface)
+    os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={agreed.interface}")
     limit = datetime.timedelta(seconds=timeout)
     try:
         dist.init_process_group(
-            backend, store=meeting.store, rank=seat.rank, world_size=seat.size, timeout=limit
+            backend, store=agreed.store, rank=info.rank, world_size=info.size, timeout=limit
         )
     except RuntimeError as error:
         raise ClusterError(
-            f"All {seat.size} ranks arrived, but rank {seat.rank} could not connect to the others "
+            f"All {info.size} ranks arrived, but rank {info.rank} could not connect to the others "
             f"through the interface {os.environ['GLOO_SOCKET_IFNAME']!r}. One may have ended, or "
             f"a firewall may be in the way; GLOO_SOCKET_IFNAME chooses another interface. {error}"
         ) from error
@@ -91,7 +91,7 @@ def _has_group() -> bool:
 
 
 def _choose_gpu(local_rank: int) -> str | None:
-    """Make it the current device. A scheduler may have hidden all but this rank's own."""
+    """Make this rank's GPU current, and return its UUID. A scheduler may have hidden the rest."""
     if not torch.cuda.is_available():
         return None
     index = local_rank % torch.cuda.device_count()

@@ -7,9 +7,7 @@ A server publishes where its agent is in a `TCPStore` at its address in the clus
 
 from __future__ import annotations
 
-import atexit
 import datetime
-import itertools
 import os
 import socket
 import threading
@@ -21,6 +19,7 @@ from typing import Any
 
 import torch.distributed
 
+from stepwell._compat import rpc
 from stepwell.distributed._launch.placement import address_for, host_and_port, interface_for
 from stepwell.errors import ClusterError, RecoverableError
 
@@ -40,42 +39,23 @@ class Interrupted(ClusterError, RecoverableError):
     """The servers' state is lost or was replaced. Training can go on from a checkpoint."""
 
 
-class _Agent:
-    def __init__(self, interface: str | None, threads: int) -> None:
-        import torch.distributed.autograd
-        import torch.distributed.rpc  # noqa: F401
+class _Agent(rpc.LoneAgent):
+    """An agent that listens on one network interface."""
 
-        rpc = dist.rpc
-        if rpc.api._is_current_rpc_agent_set():
+    def __init__(self, interface: str | None, threads: int) -> None:
+        if rpc.has_agent():
             raise ClusterError("A process that has called init_rpc() cannot use parameter servers")
         self.interface = interface or interface_for("localhost")
-        self._store, self._numbers = dist.HashStore(), itertools.count(1)
-        # Plain TCP: the other transports and channels open sockets of their own.
-        options = rpc.TensorPipeRpcBackendOptions(
-            num_worker_threads=threads, _transports=["uv"], _channels=["basic"]
-        )
         before, os.environ[_INTERFACE] = os.environ.get(_INTERFACE), self.interface
         try:
-            dist.autograd._init(0)
-            self._rpc = rpc.TensorPipeAgent(self._store, "self", 0, None, options, {}, [])
-            rpc.api._init_rpc_states(self._rpc)
-            # It goes on working outside its group, but does not warn of each caller that hangs up.
-            self._rpc.join()
+            super().__init__(threads)
         finally:
             del os.environ[_INTERFACE]
             os.environ.update({} if before is None else {_INTERFACE: before})
-        self.url = self._store.get("addrs/self").decode()
-        atexit.register(rpc.shutdown, graceful=False)
-
-    def meet(self, url: str) -> str:
-        name = f"server-{(number := next(self._numbers))}"
-        self._store.set(f"addrs/{name}", url)
-        self._rpc._update_group_membership(dist.rpc.WorkerInfo(name, number), [], {}, True)
-        return name
 
 
 def _the_agent(interface: str | None = None, threads: int = 16) -> _Agent:
-    """One that only calls others needs no `interface`, and listens on loopback."""
+    """This process's agent. One that only calls needs no `interface`, and listens on loopback."""
     global _agent
     with _lock:
         if _agent is None:
@@ -126,7 +106,7 @@ class Peer:
         while self._route is None:
             if (found := _look_up(self._address, deadline)) is not None:
                 url, token = found.split()
-                self._route = _the_agent().meet(url), token
+                self._route = _the_agent().add_peer(url), token
             elif time.monotonic() >= deadline:
                 return False
             else:
@@ -183,7 +163,7 @@ def results(calls: list[Callable[[], Any]]) -> list[Any]:
 
 
 def _dispatch(token: str, method: str, args: tuple[Any, ...]) -> tuple[Any, Any]:
-    """Errors are returned, so that whatever rpc raises is a failure of the connection."""
+    """Call a service. Errors are returned, so whatever rpc raises is a failed connection."""
     try:
         if token not in _served:
             raise Interrupted("A server was restarted")
@@ -195,7 +175,7 @@ def _dispatch(token: str, method: str, args: tuple[Any, ...]) -> tuple[Any, Any]
 
 
 def _look_up(address: str, deadline: float) -> str | None:
-    """In a thread, since a store waits for ever on a listener that never answers."""
+    """What a server has published. A thread asks, since a store may wait for ever."""
     host, port = host_and_port(address)
     seconds = max(deadline - time.monotonic(), _LEAST_SECONDS)
     answer: futures.Future[str | None] = futures.Future()

@@ -12,7 +12,7 @@ import torch
 from torch.utils.data import DataLoader, Sampler
 from torch.utils.data._utils.pin_memory import pin_memory
 
-from stepwell.data._feed import END, Feed
+from stepwell.data._iterator import END, ResumableIterator
 from stepwell.data._workers import Report
 from tests.data import toys
 from tests.data.toys import bare, fresh, load, loader, resumed, save, take
@@ -30,7 +30,7 @@ class NotBefore(toys.Noisy):
 def test_resuming_at_batch_40_000_loads_no_skipped_sample(workers):
     dataset = NotBefore(100_000)
     data = dataset if workers is None else loader(dataset, workers)
-    with contextlib.closing(Feed(data, 1, resumable=True)) as feed:
+    with contextlib.closing(ResumableIterator(data, 1, resumable=True)) as feed:
         feed.next()
         feed.load_state_dict(feed.state_dict() | {"position": 40_000})
         dataset.first = 40_000 if workers is None else 80_000
@@ -51,7 +51,7 @@ def test_a_finished_run_reads_nothing(count):
         def __len__(self):
             return 3
 
-    feed = Feed(Unreadable("abc"), 1, resumable=True)
+    feed = ResumableIterator(Unreadable("abc"), 1, resumable=True)
     take(feed, count)
     again = resumed(lambda: Unreadable(None), 1, save(feed))
     assert (again.next(), again.finished_epochs) == (END, 1)
@@ -71,7 +71,7 @@ def test_the_loader_is_left_as_it_was():
     data = loader(workers=2, persistent=True, shuffle=True, worker_init_fn=toys.reseed)
     parts = data, data.dataset, data.sampler, data.batch_sampler
     before = [dict(vars(part)) for part in parts]
-    with contextlib.closing(Feed(data, 2, resumable=True)) as feed:
+    with contextlib.closing(ResumableIterator(data, 2, resumable=True)) as feed:
         take(feed, 7)
         take(load(feed, save(feed)))
     assert [vars(part) for part in parts] == before
@@ -158,7 +158,7 @@ def test_restart_after_a_worker_dies(persistent, at):
 @pytest.mark.parametrize("persistent", [False, True])
 @pytest.mark.parametrize("dead", [0, 1, 2])
 def test_close_ends_workers(resumable, persistent, dead):
-    feed = Feed(loader(workers=2, persistent=persistent), None, resumable=resumable)
+    feed = ResumableIterator(loader(workers=2, persistent=persistent), None, resumable=resumable)
     take(feed, 2)
     assert len(multiprocessing.active_children()) == 2
     kill_workers(signal.SIGKILL, dead)
@@ -188,7 +188,7 @@ def says(reason):
 def test_said_at_the_start(make, reason):
     with says(reason):
         feed = fresh(make, 1)
-    Feed(make(), 1)
+    ResumableIterator(make(), 1)
     with contextlib.closing(feed):
         take(feed, 1)
         take(load(feed, save(feed)))
@@ -243,7 +243,7 @@ def test_changed_data(changed, reason, rest):
 
 
 def test_an_iterator_cannot_go_back():
-    feed = Feed(iter("abcd"), None, resumable=True)
+    feed = ResumableIterator(iter("abcd"), None, resumable=True)
     feed.next()
     saved = save(feed)
     feed.next()
@@ -257,7 +257,7 @@ def test_a_subclass_that_only_configures_is_not_replayed():
             super().__init__(dataset, batch_size=None)
 
     dataset = NotBefore()
-    feed = Feed(Configured(dataset), 1, resumable=True)
+    feed = ResumableIterator(Configured(dataset), 1, resumable=True)
     take(feed, 4)
     dataset.first = 4
     assert load(feed, save(feed)).next() == 4

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from stepwell import distributed
+from stepwell._compat import process_groups
 from stepwell.distributed._health import failure_detection, heartbeat
 from stepwell.errors import ClusterError
 from tests.distributed import ranks, servers
@@ -22,9 +23,9 @@ def wait_without(absent, fate):
     failure_detection.start_heartbeat()
     failure_detection.start_heartbeat()
     failure_detection.note_progress(7)
-    assert failure_detection.timeout() == 50
+    assert process_groups.default_timeout() == 50
     for harmless in (ValueError("gloo/a.cc"), RuntimeError("shapes differ"), KeyboardInterrupt()):
-        assert failure_detection.explanation("nothing", harmless) is None
+        assert failure_detection.explain(harmless, "nothing") is None
     beats = failure_detection._heartbeat._beats
     while failure_detection._heartbeat._beats < beats + 2:  # for a report of the step
         time.sleep(0.02)
@@ -36,7 +37,7 @@ def wait_without(absent, fate):
             return atexit._run_exitfuncs()
         while not failure_detection._heartbeat._notice:
             time.sleep(0.05)
-    with pytest.raises(ClusterError) as caught, failure_detection.explained("the sum"):
+    with pytest.raises(ClusterError) as caught, failure_detection.waiting_for("the sum"):
         dist.group.WORLD.allreduce([torch.ones(9)], timeout=datetime.timedelta(seconds=1)).wait()
     assert isinstance(caught.value.__cause__, RuntimeError)
     return str(caught.value)
@@ -74,7 +75,7 @@ def lose_the_chief(cluster, task, fate):
     dist.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=2))
     with pytest.raises(RuntimeError) as caught:
         loss.backward()
-    return str(failure_detection.explanation("step 1", caught.value))
+    return str(failure_detection.explain(caught.value, "step 1"))
 
 
 def test_the_rank_that_holds_the_store_is_named_too(tmp_path):
@@ -114,5 +115,5 @@ def test_the_likeliest_kind_is_blamed_and_a_crowd_is_counted():
 
 def test_without_a_group_nothing_is_explained():
     failure_detection.start_heartbeat()
-    with pytest.raises(dist.DistError), failure_detection.explained("nothing"):
+    with pytest.raises(dist.DistError), failure_detection.waiting_for("nothing"):
         raise dist.DistError("as it was")
