@@ -64,7 +64,7 @@ PAGE_OF = {
     "optim": "update-rules.md",
     "optim._base": "optimizers.md",
     "optim._moving_average": "gradients.md#moving-averages",
-    "optim._recipe": "custom-rules.md",
+    "optim._trace": "custom-rules.md",
     "porting": "porting.md",
     "porting._warm_start": "checkpoints.md#warm-starts",
     "schedules": "schedules.md",

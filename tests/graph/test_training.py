@@ -8,6 +8,7 @@ import torch
 
 import stepwell as sw
 from stepwell import schedules
+from stepwell.optim._interface import state_of
 from tests.graph.recorded_training import answer, assert_follows, inputs, load, train
 
 OPTIMIZERS = {
@@ -71,7 +72,7 @@ def test_each_optimizer_with_dense_and_sparse_gradients(name, variables):
 def test_each_decay_becomes_its_schedule(name):
     run = load(f"rate_{name}")
     optimizer = run.optimizer()
-    assert optimizer._rates.default == RATES[name]
+    assert state_of(optimizer).rates.default == RATES[name]
     assert_follows(f"rate_{name}", run, optimizer)
 
 

@@ -9,7 +9,7 @@ import torch
 import stepwell as sw
 from stepwell import _kernel_cache as cache
 from stepwell.kernels import reference
-from stepwell.kernels.cpu import compiler, surveyor, threads
+from stepwell.kernels.cpu import compiler, tensor_metadata, threads
 from tests.helpers import assert_same_bits, run_python
 from tests.optim.cases import RECIPE, awkward_parameters, everything, plain_parameters, train
 
@@ -36,7 +36,7 @@ def test_same_bits_on_a_cpu_without_vector_extensions():
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems use the fallbacks")
 def test_the_fast_paths_are_in_use():
     assert threads._openmp is not None
-    assert surveyor.surveyor() is not None
+    assert tensor_metadata.tensor_metadata_reader() is not None
     with mock.patch.object(reference.ReferenceLaunch, "__call__") as slow:
         for dtype in (torch.float32, torch.float64, torch.bfloat16, torch.complex64):
             train(sw.optim.Adam(awkward_parameters(dtype)[:-1], **RECIPE), 3, gaps=True)
@@ -100,7 +100,7 @@ class TestCache:
         compiler.kernel_for.cache_clear()
         param = torch.ones(3)
         param.grad = torch.ones(3)
-        surveyor.surveyor()
+        tensor_metadata.tensor_metadata_reader()
         with mock.patch.object(compiler, "_compile", wraps=compiler._compile) as spy:
             sw.optim.SGD([param], lr=0.5).step()
         assert param.tolist() == [0.5] * 3
@@ -189,7 +189,7 @@ def test_tensors_that_go_in_waves_get_the_same_bits(monkeypatch):
             for index, param in enumerate(params):
                 param.grad = None if index == step else torch.randn_like(param)
             optimizer.step()
-        return params, len(optimizer._stepper._bound._plan._waves())
+        return params, len(optimizer._stepper.plan.executor._waves())
 
     at_once, one = trained()
     monkeypatch.setattr("stepwell.kernels.plan._WAVE_ELEMENTS", 100)

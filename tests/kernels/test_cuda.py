@@ -18,6 +18,7 @@ from stepwell.kernels.batched import BatchedLaunch
 from stepwell.kernels.cpu import launch as cpu
 from stepwell.kernels.cuda import check, engine, runtime
 from stepwell.kernels.cuda.abi import CHUNK
+from stepwell.optim._interface import state_of
 from stepwell.optim.rules import where
 from tests.helpers import assert_same_bits, reference_backend
 from tests.kernels.interpreter import interpreted
@@ -133,7 +134,9 @@ def test_the_norm_has_the_range_of_float64(size):
     optimizer = sw.optim.SGD([param], skip_nonfinite=True)
     with interpreted():
         optimizer.step()
-    assert optimizer._grad_norm == pytest.approx(float(param.grad.double().norm()), 1e-6, 0)
+    assert state_of(optimizer).grad_norm == pytest.approx(
+        float(param.grad.double().norm()), 1e-6, 0
+    )
     assert optimizer.skipped_steps == 0
 
 

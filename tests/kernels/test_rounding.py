@@ -53,7 +53,7 @@ def finite_values(dtype):
 
 def test_the_bits_are_fixed():
     # Else a run that is resumed after an upgrade would end elsewhere.
-    key = rounding.key(1, 2, rounding.origin(3, 4), 5)
+    key = rounding.key(1, 2, rounding.rng_offset(3, 4), 5)
     assert [key, *rounding.random_bits(key, torch.tensor([0, 2**32 + 1])).tolist()] == [
         4253530987,
         1051935682,

@@ -10,17 +10,17 @@ from torch.testing import assert_close
 
 import stepwell as sw
 from stepwell.errors import StepwellError
-from stepwell.kernels import survey
+from stepwell.kernels import layout_guard
 from tests.helpers import assert_same_bits
 from tests.optim.cases import RECIPE, give_gradients, outcome, plain_parameters, train
 
 
-@pytest.fixture(autouse=True, params=["compiled survey", "Python survey"])
-def _each_survey(request):
-    if request.param == "compiled survey":
+@pytest.fixture(autouse=True, params=["compiled reader", "Python reader"])
+def _each_reader(request):
+    if request.param == "compiled reader":
         yield
     else:
-        with mock.patch.object(survey, "surveyor", return_value=None):
+        with mock.patch.object(layout_guard, "tensor_metadata_reader", return_value=None):
             yield
 
 

@@ -10,6 +10,7 @@ from stepwell import optim, v1
 from stepwell.checkpoint._tensorflow import TensorFlowReader, prefixes_in, write_checkpoint
 from stepwell.errors import CheckpointError
 from stepwell.formats.protos.trackable import OBJECT_GRAPH_KEY, VALUE_SUFFIX, TrackableObjectGraph
+from stepwell.optim._interface import state_of
 from tests.helpers import assert_same_bits
 from tests.oracle import saver_cases as cases
 from tests.public_files import public_case
@@ -228,7 +229,7 @@ def test_public_keras_weights_restore_with_adams_slots():
         assert_same_bits(layer.weight.data.T, reader.read(f"{name}/kernel{VALUE_SUFFIX}"))
         slot = reader.read(f"{name}/kernel/.OPTIMIZER_SLOT/optimizer/v{VALUE_SUFFIX}")
         assert_same_bits(optimizer.get_slot(layer.weight, "v").T, slot)
-    assert optimizer._fused._counts.updates == reader.step
+    assert state_of(optimizer._fused).counts.updates == reader.step
 
 
 @pytest.mark.parametrize(

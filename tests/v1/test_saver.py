@@ -13,6 +13,7 @@ from stepwell._variables import name_of
 from stepwell.checkpoint._tensorflow import prefixes_in, write_checkpoint
 from stepwell.errors import CheckpointError
 from stepwell.formats.protos.saver import SaverDef
+from stepwell.optim._interface import state_of
 from tests.helpers import assert_same_bits
 from tests.oracle import saver_cases as cases
 from tests.test_public_surface import signature
@@ -160,13 +161,13 @@ def test_adam_opt_can_be_made_after_the_restore_and_then_reset(path):
 @pytest.mark.parametrize("updates", [1, 700, 5000, 80_000, 200_000, 2**40])
 def test_adams_count_is_exact_after_the_powers_underflow(updates, path):
     before = Training("adam").run(1)
-    before.optimizers[0]._fused._counts.updates = updates
+    state_of(before.optimizers[0]._fused).counts.updates = updates
     v1.Saver(before.model).save(None, path)
     after = Training("adam")
     saver = v1.Saver(after.model)
     saver.restore(None, path)
     saver.restore(None, saver.save(None, path))
-    assert after.run(1).optimizers[0]._fused._counts.updates == updates + 1
+    assert state_of(after.run(1).optimizers[0]._fused).counts.updates == updates + 1
 
 
 @pytest.mark.parametrize(("updates", "step"), [(300, 9), (20_000, 9), (150_000, 150_000)])
@@ -178,7 +179,7 @@ def test_adams_count_is_recovered_from_powers_multiplied_up_in_float32(updates, 
     w, optimizer = torch.ones(2, requires_grad=True), v1.AdamOptimizer()
     v1.Saver({"w": w}).restore(None, path)
     optimizer.minimize(w.sum())
-    assert optimizer._fused._counts.updates == updates + 1
+    assert state_of(optimizer._fused).counts.updates == updates + 1
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])

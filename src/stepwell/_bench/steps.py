@@ -17,14 +17,11 @@ from stepwell._bench.shapes import Shape
 from stepwell._bench.streaming import COPY_BYTES, device_copy, streaming_loop
 from stepwell._bench.timing import Times, interleave
 from stepwell._bench.work import Work
-from stepwell.kernels.batched import BatchedLaunch
-from stepwell.kernels.cpu.launch import CpuLaunch
-from stepwell.kernels.plan import Plan
-from stepwell.kernels.reference import ReferenceLaunch
+from stepwell._compat.tensors import foreach
+from stepwell.optim._interface import backends_of
 
 OURS, LIMIT = "stepwell", "stream"
 IMPLEMENTATIONS = {"default": {}, "foreach": {"foreach": True}, "fused": {"fused": True}}
-_BACKENDS = {CpuLaunch: "cpu", BatchedLaunch: "batched", ReferenceLaunch: "reference"}
 _MOST_ROUNDS = 21
 _CLIP_NORM, _EMA_DECAY = 1.0, 0.999
 # Here a branch on the norm would stall the device, and a fused optimizer can skip by itself.
@@ -66,7 +63,7 @@ def torch_step(work: Work, params: list[Tensor], implementation: str) -> Callabl
             optimizer.found_inf = (~finite).float()
         if skips_itself or finite:
             optimizer.step()
-            torch._foreach_lerp_(averages, params, 1 - _EMA_DECAY)
+            foreach("lerp_")(averages, params, 1 - _EMA_DECAY)
 
     return step
 
@@ -130,8 +127,4 @@ def measure(
 
 def backend(optimizer: Any) -> str:
     """What ran the optimizer's last step."""
-    plan = optimizer._stepper._bound._plan
-    if not isinstance(plan, Plan):  # all of it is on one GPU
-        return "triton"
-    kinds = {type(launch) for _, launches in plan._stages for launch in launches}
-    return "+".join(sorted({_BACKENDS.get(kind, "triton") for kind in kinds}))
+    return "+".join(sorted(backends_of(optimizer)))

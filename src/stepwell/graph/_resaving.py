@@ -20,7 +20,7 @@ from stepwell.graph._training._building import build
 from stepwell.graph._training._findings import Training
 from stepwell.graph._training._patterns import source
 from stepwell.graph._variables import Variables
-from stepwell.optim._recipe import AVERAGE
+from stepwell.optim._interface import AVERAGE, state_of
 
 
 class RestorableRun(Run):
@@ -119,7 +119,7 @@ class RestorableRun(Run):
     def _take_slots(self) -> dict[str, Tensor]:
         state: dict[str, Tensor] = {}
         for optimizer, training, _ in self._in_use.values():
-            if optimizer._raw_weights is not None:
+            if state_of(optimizer).raw_weights is not None:
                 raise GraphError("The averages are in the model. Leave averaged() first.")
             state.update(self._state_of(optimizer, training))
         self._held.keep(state)
@@ -133,11 +133,11 @@ class RestorableRun(Run):
             param = self._imported.tensor(update.variable)
             state = optimizer.state.get(param, {})
             yield from ((slot, state[key]) for key, slot in update.slots.items() if key in state)
-            if update.variable in shadows and AVERAGE in optimizer._extras.get(param, {}):
-                yield shadows[update.variable], optimizer._extras[param][AVERAGE]
+            if update.variable in shadows and AVERAGE in state_of(optimizer).extras.get(param, {}):
+                yield shadows[update.variable], state_of(optimizer).extras[param][AVERAGE]
             betas = optimizer.param_groups[0].get("betas", ())
             for role, beta in zip(("beta1_power", "beta2_power"), betas, strict=False):
-                power = float(np.float32(beta)) ** (optimizer._counts.updates + 1)
+                power = float(np.float32(beta)) ** (state_of(optimizer).counts.updates + 1)
                 name = source(self._imported.graph, update.inputs[role]).node
                 if name in self._imported.roles.variables:
                     yield name, torch.tensor(power, dtype=self._imported.graph[name].get("dtype"))

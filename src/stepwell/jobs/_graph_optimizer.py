@@ -14,7 +14,7 @@ from stepwell.graph._training._optimizers import CLASSES
 from stepwell.jobs import _graph, _optimizer, _schema, _values
 from stepwell.jobs._problems import Problems, plain
 from stepwell.jobs._schedule import Rate
-from stepwell.optim._counts import Counts
+from stepwell.optim._interface import Counts, state_of
 
 _OWN_KEYS = ("name", "groups", "masks")
 
@@ -38,11 +38,12 @@ class Plan(_optimizer.Plan):
             options["lr"] = rate_for(self.lr)
         with _graph.told():
             optimizer = self.graph.run.optimizer(name=self.name, **options)
+        state = state_of(optimizer)
         if self.graph.settings.restart:
             optimizer.reset_state()
-            optimizer._extras, optimizer._counts = {}, Counts()
-        _optimizer.move_schedule(optimizer, optimizer._counts.steps if self.keeps_rate else step)
-        rates = [optimizer._rates.default] * len(optimizer.param_groups)
+            state.extras, state.counts = {}, Counts()
+        _optimizer.move_schedule(optimizer, state.counts.steps if self.keeps_rate else step)
+        rates = [state.rates.default] * len(optimizer.param_groups)
         return optimizer, self._upkeep(optimizer, rates, masks, problems)
 
 
@@ -90,5 +91,5 @@ def plan(
         _optimizer.move_schedule(trial, 0)
     keeps_rate = "lr" not in settings.rest and schedule == _schema.Schedule()
     lr = float(trial.param_groups[0]["lr"])
-    averages = trial._options["ema_decay"] is not None
+    averages = state_of(trial).options.ema_decay is not None
     return Plan(settings, kind, lr, masks, averages, graph, found["name"], keeps_rate)

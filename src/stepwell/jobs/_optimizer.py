@@ -14,13 +14,13 @@ from torch.nn import Module, Parameter
 from torch.optim import Optimizer
 
 from stepwell import optim
+from stepwell._compat.dtensor import is_distributed
 from stepwell._variables import compiled_patterns
 from stepwell.hook import Hook
 from stepwell.jobs import _code, _schema, _values
 from stepwell.jobs._problems import Problems, hint, plain
 from stepwell.jobs._schedule import Rate
-from stepwell.optim._options import Options
-from stepwell.optim._tensors import is_distributed
+from stepwell.optim._interface import Options, state_of
 from stepwell.session import Session
 
 _KINDS = {
@@ -131,8 +131,7 @@ class Plan:
 
 
 def move_schedule(optimizer: optim.FusedOptimizer, step: int) -> None:
-    optimizer._counts.steps = step
-    optimizer._rates.move_to(optimizer.param_groups, step)
+    state_of(optimizer).move_schedule(optimizer.param_groups, step)
 
 
 def plan(settings: _schema.Optimizer, problems: Problems) -> Plan | None:

@@ -12,7 +12,7 @@ from stepwell.checkpoint._reader import Reader, open_reader
 from stepwell.checkpoint._retention import SESSION_MANIFEST
 from stepwell.checkpoint._tensorflow import TensorFlowReader
 from stepwell.errors import CheckpointError
-from stepwell.optim._state_dict import KEY
+from stepwell.optim._interface import KEY
 from stepwell.porting._image import read_state
 
 Values = dict[str, Any]

@@ -10,10 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stepwell.kernels import foreach, layout, rounding
+from stepwell._compat import tensors as ops
+from stepwell.kernels import foreach, rounding
 from stepwell.kernels.foreach import Bundle, converted
 from stepwell.kernels.fusion import Step, schedule, target
-from stepwell.kernels.job import FLOAT_DTYPES, Job, Operands, Tables, compute_dtype
+from stepwell.kernels.job import Job, Operands, Tables, compute_dtype, walks_in_lockstep
 from stepwell.kernels.program import Pass
 from stepwell.kernels.values import COMPARISONS
 
@@ -34,18 +35,10 @@ _ON_COLUMNS: dict[str, Callable[..., Any]] = {
 
 def can_batch(job: Job, operands: Operands) -> bool:
     """Whether the job is dense and on one device. A tensor that is not would slow all its list."""
-    tensors = {name: operands[job.operands[name]] for name in job.program.tensors}
-    if not all(each.dtype in FLOAT_DTYPES and layout.is_plain(each) for each in tensors.values()):
-        return False
     for sweep in job.program.passes:
-        first, *others = (tensors[name] for name in sweep.swept)
-        if sweep.compact or not layout.is_dense(first):
+        if sweep.compact or len({operands[job.operands[n]].device for n in sweep.swept}) > 1:
             return False
-        for other in others:
-            alike = (other.device, other.shape) == (first.device, first.shape)
-            if not (alike and layout.same_order(other, first)):
-                return False
-    return True
+    return walks_in_lockstep(job, operands)
 
 
 class _Group(NamedTuple):
@@ -57,6 +50,8 @@ class _Group(NamedTuple):
 
 class BatchedLaunch:
     """A pass over jobs that agree in the dtype and device of each tensor, and share no memory."""
+
+    backend = "batched"
 
     def __init__(self, sweep: Pass, jobs: Mapping[int, Job], tables: Tables) -> None:
         self._pass = sweep
@@ -129,8 +124,8 @@ class BatchedLaunch:
             elif op == "global_norm":
                 value = np.sqrt(tables.global_squared_norm[0])
             elif op == "random_key":
-                seed, step, origin = (values[arg].astype(np.int64) for arg in args)
-                value = rounding.key(seed, step, origin, data)
+                seed, step, offset = (values[arg].astype(np.int64) for arg in args)
+                value = rounding.key(seed, step, offset, data)
             else:
                 value = _ON_COLUMNS[op](*(values[arg] for arg in args))
             values[position] = value
@@ -181,7 +176,7 @@ class BatchedLaunch:
         values = self._compute(group, tensors, numbers)
         for name, position in self._schedule.copies:
             result = foreach.as_bundle(values[position], tensors[name], self._dtype)
-            torch._foreach_copy_(tensors[name], result.apart)
+            ops.foreach("copy_")(tensors[name], result.apart)
 
     def _measure(self, operands: Operands, numbers: Mapping[int, Any]) -> None:
         norms = self._norms(operands, numbers, None)
@@ -206,8 +201,8 @@ class BatchedLaunch:
             for row, (_, position) in enumerate(sums):
                 parts = values[position].apart
                 if scales is not None:
-                    parts = torch._foreach_mul(parts, scales[row, group.span].tolist())
-                rows[row] += torch._foreach_norm(parts, 2, dtype=self._norm_dtype)
+                    parts = ops.foreach("mul")(parts, scales[row, group.span].tolist())
+                rows[row] += ops.foreach("norm")(parts, 2, dtype=self._norm_dtype)
             del values, parts  # before the next group's are made
         norms = torch.stack([norm for row in rows for norm in row]).tolist()
         return np.array(norms).reshape(len(sums), -1)

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
+from stepwell._compat import tensors as ops
 from stepwell.kernels import rounding
 from stepwell.kernels.fusion import IN_PLACE
 from stepwell.kernels.values import COMPARISONS
@@ -16,7 +17,7 @@ from stepwell.kernels.values import COMPARISONS
 Numbers: TypeAlias = float | list[float]
 
 _FOREACH: dict[tuple[str, bool], Callable[..., Any]] = {
-    (op, in_place): getattr(torch, f"_foreach_{op}{'_' * in_place}")
+    (op, in_place): ops.foreach(op + "_" * in_place)
     for op in IN_PLACE - {"add_scaled"}
     for in_place in (False, True)
 }
@@ -41,13 +42,13 @@ class Bundle:
     @property
     def apart(self) -> Any:
         if not self._apart:
-            self._apart = torch._C._nn.unflatten_dense_tensors(self.joined, list(self._like))
+            self._apart = ops.unflatten(self.joined, self._like)
         return self._apart
 
     @property
     def joined(self) -> Tensor:
         if self._joined is None:
-            self._joined = torch._C._nn.flatten_dense_tensors(list(self._apart))
+            self._joined = ops.flatten(self._apart)
         return self._joined
 
 
@@ -69,7 +70,7 @@ def apply(
 
 def converted(tensors: Any, dtype: torch.dtype) -> list[Tensor]:
     copies = [torch.empty_like(tensor, dtype=dtype) for tensor in tensors]
-    torch._foreach_copy_(copies, tensors)
+    ops.foreach("copy_")(copies, tensors)
     return copies
 
 

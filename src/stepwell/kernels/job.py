@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 import numpy as np
 import torch
 
+from stepwell.kernels import layout
 from stepwell.kernels.program import Program
 
 FLOAT_DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
@@ -42,7 +43,61 @@ class Tables:
 class Launch(Protocol):
     """One pass over several jobs, by one back end. Sums go to `Tables.squared_norms`."""
 
+    backend: str
+
     def __call__(self, operands: Operands, /) -> None: ...
+
+
+class Control(NamedTuple):
+    """What decides whether a step stores anything."""
+
+    skip_nonfinite: bool  # store nothing unless the global norm is finite
+    skip: bool = False  # store nothing at all
+    # With `skips`, the host only queues the step, and the device reads these. See `Signals`.
+    skips: torch.Tensor | None = None
+    scale: torch.Tensor | None = None
+    found_inf: torch.Tensor | None = None
+
+
+class Executor(Protocol):
+    """Jobs, ready to run on any operands that have the layouts of the first ones.
+
+    The caller vouches for the layouts, and puts each run's settings and addresses in the tables.
+    """
+
+    settings: np.ndarray
+    addresses: np.ndarray
+
+    @property
+    def device(self) -> torch.device | None:
+        """The GPU that runs the whole step, if one does. Only then may a step be queued."""
+
+    @property
+    def backends(self) -> set[str]:
+        """The names of the back ends in use."""
+
+    def run(self, operands: Operands, control: Control) -> float | torch.Tensor | None:
+        """Run every pass, and return the global norm if a program takes one.
+
+        A queued step's norm is a tensor, which the next run overwrites.
+        """
+
+
+def walks_in_lockstep(job: Job, operands: Operands) -> bool:
+    """Whether a kernel can go through the raw memory of each pass's tensors with one index."""
+    tensors = {name: operands[job.operands[name]] for name in job.program.tensors}
+    if not all(each.dtype in FLOAT_DTYPES and layout.is_plain(each) for each in tensors.values()):
+        return False
+    for each in job.program.passes:
+        swept = [tensors[name] for name in each.swept if name != each.compact]
+        dense = torch.Tensor.is_contiguous if each.compact else layout.is_dense
+        for tensor in swept:
+            alike = tensor.shape == swept[0].shape and layout.same_order(tensor, swept[0])
+            if not (alike and dense(tensor)):
+                return False
+        if any(tensors[name].numel() != 1 for name in each.tensors[len(each.swept) :]):
+            return False
+    return True
 
 
 def compute_dtype(dtypes: Iterable[torch.dtype]) -> torch.dtype:

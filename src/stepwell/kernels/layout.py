@@ -5,6 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from stepwell._compat.tensors import is_symbolic
+
 
 def is_dense(tensor: Tensor) -> bool:
     """Whether the elements fill one block of memory, in any order and without overlap."""
@@ -28,8 +30,7 @@ def is_plain(tensor: Tensor) -> bool:
     return (
         type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
         and tensor.layout == torch.strided
-        and not (tensor.is_neg() or tensor.is_nested or tensor._is_zerotensor())
-        and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+        and not (tensor.is_neg() or tensor.is_nested or is_symbolic(tensor))
     )
 
 

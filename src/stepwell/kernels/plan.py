@@ -14,7 +14,7 @@ from stepwell.kernels.batched import BatchedLaunch, can_batch
 from stepwell.kernels.cpu import launch as cpu
 from stepwell.kernels.cuda.engine import device_for
 from stepwell.kernels.cuda.launch import stage_launches
-from stepwell.kernels.job import Job, Launch, Operands, Tables, overlaps, summed_cells
+from stepwell.kernels.job import Control, Job, Launch, Operands, Tables, overlaps, summed_cells
 from stepwell.kernels.program import GLOBAL_COLUMN, UPDATE
 from stepwell.kernels.reference import ReferenceLaunch
 
@@ -22,10 +22,9 @@ _WAVE_ELEMENTS = 1 << 21
 
 
 class Plan:
-    """Jobs, ready to run on any operands that have the layouts of the first ones.
+    """The `Executor` for any mix of devices and layouts. The host takes every decision."""
 
-    The caller vouches for the layouts, and puts each run's settings and addresses in the tables.
-    """
+    device = None
 
     def __init__(self, jobs: Sequence[Job], operands: Operands, settings: Sequence[int]) -> None:
         """`settings` gives the length of each row of settings."""
@@ -84,11 +83,12 @@ class Plan:
         }
         self._stages = self._arrange()
 
-    def run(self, operands: Operands, *, skip_nonfinite: bool, skip: bool = False) -> float | None:
-        """Run every pass, and return the global norm if a program takes one.
+    @property
+    def backends(self) -> set[str]:
+        return {launch.backend for _, launches in self._stages for launch in launches}
 
-        With `skip_nonfinite`, nothing is stored unless that norm is finite; with `skip`, at all.
-        """
+    def run(self, operands: Operands, control: Control) -> float | None:
+        skip_nonfinite, skip = control.skip_nonfinite, control.skip
         if (watched := self._watched.tobytes()) != self._last_watched:
             self._separate_overlapping_jobs(operands)
             self._last_watched = watched

@@ -37,6 +37,8 @@ _ON_NUMBERS: dict[str, Any] = {
 class ReferenceLaunch:
     """Interprets a pass with torch operations, one job after another."""
 
+    backend = "reference"
+
     def __init__(self, sweep: Pass, jobs: Mapping[int, Job], tables: Tables) -> None:
         self._pass = sweep
         self._jobs = jobs
@@ -92,8 +94,8 @@ class ReferenceLaunch:
             elif op == "as_stored":
                 value = per_element(args[0]).to(tensors[data].dtype).to(dtype)
             elif op == "random_key":
-                seed, step, origin = (int(values[arg]) for arg in args)
-                value = rounding.key(seed, step, origin, data)
+                seed, step, offset = (int(values[arg]) for arg in args)
+                value = rounding.key(seed, step, offset, data)
             elif op == "random_bits":
                 value = values[args[0]]  # the key: wide tensors need no bits
             elif op == "rounded":

@@ -26,17 +26,17 @@ DROPPED_BITS = {torch.bfloat16: 16, torch.float16: 13}
 _WORD = 0xFFFFFFFF
 
 
-def origin(parameter: int, first_element: int) -> int:
-    """Both in one number, which a float64 holds exactly for two million parameters."""
+def rng_offset(parameter: int, first_element: int) -> int:
+    """Where a tensor's random bits begin, in one number that a float64 holds exactly."""
     return (parameter << 32) | (first_element & _WORD)
 
 
-def key(seed: int, step: int, origin: int, draw: int) -> int:
+def key(seed: int, step: int, offset: int, draw: int) -> int:
     """What a tensor's element numbers are added to. Each step has an unrelated one."""
     word = seed
-    for part in (step, origin >> 32, draw):
+    for part in (step, offset >> 32, draw):
         word = _mix(word + part)
-    return (word + origin) & _WORD
+    return (word + offset) & _WORD
 
 
 def random_bits(key: int | Tensor, elements: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stepwell._compat.sparse import uncoalesced_indices, uncoalesced_values
 from stepwell.kernels import layout
 
 
@@ -16,7 +17,7 @@ def distinct_rows(sparse: Tensor) -> tuple[Tensor, Tensor]:
 
     torch does not check a sparse tensor's indices, so this raises IndexError for a bad one.
     """
-    indices, values = sparse._indices(), sparse._values()
+    indices, values = uncoalesced_indices(sparse), uncoalesced_values(sparse)
     sizes = sparse.shape[: sparse.sparse_dim()]
     whole = layout.has_memory(indices) and layout.has_memory(values)
     if not whole or values.shape != (indices.shape[1], *sparse.shape[len(sizes) :]):

@@ -148,9 +148,9 @@ def as_stored(x: Value, name: str) -> Value:
     return Value("as_stored", x, data=name)
 
 
-def random_bits(seed: Value, step: Value, origin: Value, draw: int) -> Value:
+def random_bits(seed: Value, step: Value, offset: Value, draw: int) -> Value:
     """32 bits for each element, which depend on nothing but its number and these whole numbers."""
-    return Value("random_bits", Value("random_key", seed, step, origin, data=draw))
+    return Value("random_bits", Value("random_key", seed, step, offset, data=draw))
 
 
 def rounded(x: Value, name: str, bits: Value, half: int) -> Value:

@@ -1,4 +1,8 @@
-"""Optimizers whose whole step, from clipping to the weight average, is one pass over memory."""
+"""Optimizers whose whole step, from clipping to the weight average, is one pass over memory.
+
+Other packages use `_interface`, which is the one way to an optimizer's own state, and
+`_named_slots`, which keeps slots under TensorFlow's names.
+"""
 
 from stepwell.optim import rules
 from stepwell.optim._adadelta import Adadelta

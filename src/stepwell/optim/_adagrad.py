@@ -8,12 +8,13 @@ from torch.optim.optimizer import ParamsT
 from stepwell._arguments import number
 from stepwell.kernels.settings import Settings
 from stepwell.kernels.values import Value, sqrt
-from stepwell.optim._counters import new_counter
 from stepwell.optim._drop_in import Convention, Default, DropIn, penalised_gradient
+from stepwell.optim._operands import prepare_slots
 from stepwell.optim._options import Options
 from stepwell.optim._rates import Group, Rate
-from stepwell.optim._recipe import Slots
-from stepwell.optim._tensors import new_slot
+from stepwell.optim._trace import Slots
+from stepwell.optim._tracer import Tracer
+from stepwell.optim._view import members_of
 
 
 class Adagrad(DropIn):
@@ -59,14 +60,11 @@ class Adagrad(DropIn):
 
     def share_memory(self) -> None:
         """Move the accumulators to shared memory, for training from several processes."""
-        for group in self.param_groups:
-            for param in group["params"]:
-                state = self.state[param]
-                if "sum" not in state:
-                    state["step"] = new_counter(0, "step")
-                    initial = self.initial_slot("sum", param, group)
-                    state["sum"] = new_slot(param, initial, self._options["state_dtype"])
-                state["sum"].share_memory_()
+        view = self._view()
+        tracer = Tracer(view)
+        for member in members_of(self.param_groups):
+            prepare_slots(view, member, tracer.trace(member))
+            self.state[member.param]["sum"].share_memory_()
 
     def check_settings(self, group: Group) -> None:
         super().check_settings(group)

@@ -12,7 +12,7 @@ from stepwell.kernels.values import Value, maximum, sqrt
 from stepwell.optim._drop_in import Convention, DropIn, penalised_gradient
 from stepwell.optim._options import Options
 from stepwell.optim._rates import Group, Rate
-from stepwell.optim._recipe import Slots
+from stepwell.optim._trace import Slots
 
 
 class Adam(DropIn):

@@ -3,29 +3,29 @@
 from __future__ import annotations
 
 import contextlib
-import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar, Unpack, cast
 
 import torch
 from torch import Tensor
-from torch._compile import _disable_dynamo
 from torch.optim.optimizer import Optimizer, ParamsT
 
 from stepwell._arguments import number
+from stepwell._compat import distributed_state_dict
+from stepwell._compat.compiler import not_traced
+from stepwell._compat.step_hooks import with_step_hooks
 from stepwell.errors import StepwellError
 from stepwell.kernels.cuda.runtime import refuse_capture
 from stepwell.kernels.settings import Settings
 from stepwell.kernels.values import Value
 from stepwell.optim import _distributed_checkpoint, _state_dict
-from stepwell.optim._counts import Counts
+from stepwell.optim._extras import AVERAGE, EXTRAS, LAST_UPDATE, MASK, checked_mask
 from stepwell.optim._options import OPTIONS, Options, checked_options
-from stepwell.optim._queued_step import queue_step
 from stepwell.optim._rates import Group, Rates, first_rate
-from stepwell.optim._recipe import AVERAGE, LAST_UPDATE, MASK, Recipe, Slots, Variant, trace
-from stepwell.optim._step_hooks import with_step_hooks
-from stepwell.optim._stepper import Gradients, Stepper
-from stepwell.optim._tensors import checked_mask, given_names, new_slot
+from stepwell.optim._state import OptimizerState, StepInputs
+from stepwell.optim._stepper import Stepper
+from stepwell.optim._trace import Slots
+from stepwell.optim._view import OptimizerView, UpdateRule, members_of, parameters_in
 
 
 class FusedOptimizer(Optimizer):
@@ -33,7 +33,7 @@ class FusedOptimizer(Optimizer):
 
     _always_counts: ClassVar[bool] = True  # keep state["step"] even if the rule never reads it
     _divides_by_rate: ClassVar[bool] = False
-    # As in TensorFlow: one step counter for all parameters, and settings in the weights' precision.
+    # See `FusedOptions`. A subclass sets these two before it calls this class's constructor.
     _like_tensorflow = False
     _clip_epsilon = 0.0
 
@@ -44,14 +44,14 @@ class FusedOptimizer(Optimizer):
             raise ValueError(
                 f"The defaults of {type(self).__name__} need an 'lr', got {defaults!r}"
             )
-        self._options = checked_options(type(self).__name__, options, list(defaults))
-        self._options["clip_epsilon"] = self._clip_epsilon
-        self._options.update(unscale=None, step=None, averaged_steps=1)  # each step sets these
-        self._rates = Rates(defaults["lr"])
-        self._extras: dict[Tensor, dict[str, Any]] = {}
-        self._counts = Counts()
-        self._grad_norm: float | Tensor | None = None
-        self._raw_weights: dict[Tensor, Tensor] | None = None
+        checked = checked_options(
+            type(self).__name__,
+            options,
+            list(defaults),
+            clip_epsilon=self._clip_epsilon,
+            like_tensorflow=self._like_tensorflow,
+        )
+        self._fused_state = OptimizerState(checked, Rates(defaults["lr"]))
         self._stepper = Stepper()
         defaults = {**defaults, "lr": first_rate(defaults["lr"], 0)}
         self._check_new_group(defaults)
@@ -74,10 +74,10 @@ class FusedOptimizer(Optimizer):
 
         It is None unless `clip_norm` or `skip_nonfinite` made the step compute it.
         """
-        if self._grad_norm is None:
+        if (norm := self._fused_state.grad_norm) is None:
             return None
-        wide = any(param.dtype in (torch.float64, torch.complex128) for param in self._parameters())
-        norm = self._grad_norm
+        params = parameters_in(self.param_groups)
+        wide = any(param.dtype in (torch.float64, torch.complex128) for param in params)
         if not isinstance(norm, Tensor):
             norm = torch.full((), norm, dtype=torch.float64, device=self._stepper.device or "cpu")
         return norm.to(torch.float64 if wide else torch.float32, copy=True)
@@ -85,14 +85,14 @@ class FusedOptimizer(Optimizer):
     @property
     def skipped_steps(self) -> int:
         """How many steps changed nothing because a gradient was NaN or infinite."""
-        return self._counts.skipped_steps
+        return self._fused_state.counts.skipped_steps
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
         # Lightning refuses to clip for an optimizer that declares this, so only do so at need.
-        options = self._options
-        clips = options["clip_norm"] is not None or options["clip_value"] is not None
-        return bool(clips or options["skip_nonfinite"] or self.defaults.get("fused"))
+        options = self._fused_state.options
+        clips = options.clip_norm is not None or options.clip_value is not None
+        return bool(clips or options.skip_nonfinite or self.defaults.get("fused"))
 
     @with_step_hooks
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -101,7 +101,9 @@ class FusedOptimizer(Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        self._apply()
+        params = parameters_in(self.param_groups)
+        scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
+        self._apply(params, StepInputs([param.grad for param in params], scale, found_inf))
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -118,43 +120,43 @@ class FusedOptimizer(Optimizer):
 
         Buffers, such as batch-norm statistics, are not averaged and stay as they are.
         """
-        if self._options["ema_decay"] is None:
+        state = self._fused_state
+        if state.options.ema_decay is None:
             raise StepwellError("averaged() needs an optimizer made with ema_decay, such as 0.999")
-        if self._raw_weights is not None:
+        if state.raw_weights is not None:
             yield
             return
-        averages = {p: extras[AVERAGE] for p, extras in self._extras.items() if AVERAGE in extras}
-        owner = vars(self).get("_optimizer", self)  # Lightning's wrapper passes on no assignment
-        raw = owner._raw_weights = {param: param.detach().clone() for param in averages}
+        averages = {p: extras[AVERAGE] for p, extras in state.extras.items() if AVERAGE in extras}
+        raw = state.raw_weights = {param: param.detach().clone() for param in averages}
         try:
             _assign(averages)
             yield
         finally:
             _assign(raw)
-            owner._raw_weights = None
+            state.raw_weights = None
 
     def set_mask(self, param: Tensor, mask: Any) -> None:
         """Multiply each update of `param` by a copy of `mask`, of the same shape; None removes it.
 
         The slots are not masked. A weight whose mask is zero never moves, not even by decay.
         """
-        name = self._name_of(param)
+        name = self._label_of(param)
         if mask is not None:
             mask = checked_mask(mask, param, name)
         # None is kept too, so that a resumed run knows that the mask was removed.
-        extras = self._extras.setdefault(param, {})
+        extras = self._fused_state.extras.setdefault(param, {})
         if (mask is None) != (extras.get(MASK) is None):
             self._stepper.forget()
         extras[MASK] = mask
 
     def last_update(self, param: Tensor) -> Tensor:
         """A copy of what the last update added to `param`, after clipping and the mask."""
-        if not self._options["track_updates"]:
+        if not self._fused_state.options.track_updates:
             raise StepwellError("last_update() needs an optimizer made with track_updates=True")
-        if (update := self._extras.get(param, {}).get(LAST_UPDATE)) is not None:
+        if (update := self._fused_state.extras.get(param, {}).get(LAST_UPDATE)) is not None:
             return cast(Tensor, update).clone()
-        self._name_of(param)
-        return new_slot(param, 0.0)
+        self._label_of(param)
+        return EXTRAS[LAST_UPDATE].create(param, 0.0)
 
     def reset_state(self) -> None:
         """Start slots, bias corrections and last updates afresh, as for a new task.
@@ -162,9 +164,9 @@ class FusedOptimizer(Optimizer):
         Weights, masks, averages and the schedule's position stay.
         """
         self.state.clear()
-        for extras in self._extras.values():
+        for extras in self._fused_state.extras.values():
             extras.pop(LAST_UPDATE, None)
-        self._counts.updates = 0
+        self._fused_state.counts.updates = 0
         self._stepper.forget()
 
     def add_param_group(self, param_group: Group) -> None:
@@ -175,19 +177,19 @@ class FusedOptimizer(Optimizer):
                 f"{misplaced[0]}={param_group[misplaced[0]]!r} applies to the whole optimizer. "
                 "Pass it to the constructor, not in a parameter group."
             )
-        rate = param_group.get("lr", self._rates.default)
+        rate = param_group.get("lr", self._fused_state.rates.default)
         if callable(rate):  # the caller's dict keeps its schedule
             param_group = dict(param_group)
-        step = self._counts.steps
+        step = self._fused_state.counts.steps
         self._check_new_group({**self.defaults, **param_group, "lr": first_rate(rate, step)})
         super().add_param_group(param_group)
-        self._rates.adopt(len(self.param_groups) - 1, param_group, rate, step)
+        self._fused_state.rates.adopt(len(self.param_groups) - 1, param_group, rate, step)
 
     def state_dict(self) -> dict[str, Any]:
         def add_own_part(_: Optimizer, saved: dict[str, Any]) -> None:
-            part = _state_dict.own_part(self, saved["param_groups"])
-            if _distributed_checkpoint.is_calling():
-                _distributed_checkpoint.fold(self, saved, part)
+            part = _state_dict.own_part(self._view(), saved["param_groups"])
+            if distributed_state_dict.is_calling():
+                _distributed_checkpoint.fold(self._view(), saved, part)
             else:
                 saved[_state_dict.KEY] = part
 
@@ -198,10 +200,12 @@ class FusedOptimizer(Optimizer):
         """Load a copy of our state or torch's. Options and schedules stay as constructed."""
         if not isinstance(state_dict, Mapping):
             raise TypeError(f"state_dict must be a dict, as from state_dict(), got {state_dict!r}")
-        loader = _state_dict.Loader()
+        loader = _state_dict.Loader(type(self).__name__, self.defaults)
         with (
-            self.register_load_state_dict_pre_hook(loader.take),
-            self.register_load_state_dict_post_hook(loader.install, prepend=True),
+            self.register_load_state_dict_pre_hook(lambda _, s: loader.take(self._view(), s)),
+            self.register_load_state_dict_post_hook(
+                lambda _: loader.install(self._view()), prepend=True
+            ),
         ):
             super().load_state_dict(state_dict)
 
@@ -212,47 +216,72 @@ class FusedOptimizer(Optimizer):
             for name, value in vars(self).items()
             if name not in ("step", "_stepper") and not name.endswith("_hooks")
         }
-        return {**own, "_raw_weights": None}
+        return {**own, "_fused_state": self._fused_state.for_copy()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_rates" in state and "_fused_state" not in state:
+            state = dict(state)
+            like_tensorflow = state.get("_like_tensorflow", self._like_tensorflow)
+            state["_fused_state"] = OptimizerState.from_attributes(
+                state, like_tensorflow=like_tensorflow
+            )
         defaults = dict(state.get("defaults") or self.defaults)
         super().__setstate__(state)
         self.defaults = defaults  # torch adds a key that not every rule has
         self._stepper = Stepper()
 
-    @_disable_dynamo
-    def _apply(self, gradients: Gradients | None = None, *, step: int | None = None) -> None:
-        """One step. `gradients` replace the parameters' own, and `step` the rule's `s.step`."""
-        if self._raw_weights is not None:
+    @not_traced
+    def _apply(self, params: list[Tensor], inputs: StepInputs) -> None:
+        """One step of `params`, which are all of the optimizer's."""
+        state = self._fused_state
+        if state.remote_step is not None:
+            state.remote_step(inputs)
+            return
+        if state.raw_weights is not None:
             raise StepwellError(
                 "step() was called inside averaged(), which would undo it on leaving"
             )
-        if _distributed_checkpoint.wants_state_only(self):
-            _distributed_checkpoint.create_state(self)
+        if not self.state and distributed_state_dict.is_calling():
+            _distributed_checkpoint.create_state(self._view())
             return
         refuse_capture()
-        counts, options = self._counts, self._options
-        self._rates.check(self.param_groups, counts.steps, positive=self._divides_by_rate)
-        if (device := self._stepper.device) is not None:
-            if queue_step(self, device, gradients, step):
-                return
-            counts = self._counts
-        found_inf, scale = getattr(self, "found_inf", None), getattr(self, "grad_scale", None)
-        params = self._parameters()
-        if gradients is None:
-            gradients = [param.grad for param in params]
-        if found_inf:  # from GradScaler
-            if self._stepper.is_sharded:  # a rank that has queued this step awaits our norms
-                self._stepper.step(self, params, gradients, skip=True)
-            self._grad_norm, skipped = math.inf, True
-        else:
-            options["unscale"] = None if scale is None else 1 / float(scale)
-            options["step"] = step or (counts.updates + 1 if self._like_tensorflow else None)
-            options["averaged_steps"] = counts.steps - counts.skipped_steps + 1
-            norm = self._grad_norm = self._stepper.step(self, params, gradients)
-            skipped = options["skip_nonfinite"] and not math.isfinite(norm or 0)
-        counts.add_step(skipped=skipped)
-        self._rates.move_to(self.param_groups, counts.steps)
+        state.rates.check(self.param_groups, state.counts.steps, positive=self._divides_by_rate)
+        self._stepper.step(self._view(), params, self._before_step(inputs))
+        state.rates.move_to(self.param_groups, state.counts.steps)
+        self._after_step()
+
+    def _view(self) -> OptimizerView:
+        rule = UpdateRule(
+            self.rule,
+            self.initial_slot,
+            self._check_group,
+            self._overrides,
+            self._moves_all_rows,
+            self._always_counts,
+        )
+        return OptimizerView(self.param_groups, self.state, self._fused_state, rule)
+
+    # The session's spellings, until it uses `state_of`.
+    @property
+    def _options(self) -> dict[str, Any]:
+        return vars(self._fused_state.options)
+
+    @property
+    def _grad_norm(self) -> float | Tensor | None:
+        return self._fused_state.grad_norm
+
+    @property
+    def _raw_weights(self) -> dict[Tensor, Tensor] | None:
+        return self._fused_state.raw_weights
+
+    # The rest is for stepwell's own subclasses to override.
+
+    def _before_step(self, inputs: StepInputs) -> StepInputs:
+        """The inputs that the step is to use in place of these."""
+        return inputs
+
+    def _after_step(self) -> None:
+        """Called when a step has been counted, whether or not it was skipped."""
 
     def _moves_all_rows(self, group: Group) -> bool:
         """Whether a sparse gradient acts as the dense one would, not just on its own rows."""
@@ -262,14 +291,6 @@ class FusedOptimizer(Optimizer):
         """The settings in which the parameter with this name differs from its group."""
         return {}
 
-    def _variant(self, param: Tensor, name: str | None, *, by_rows: bool) -> Variant:
-        masked = self._extras.get(param, {}).get(MASK) is not None
-        in_float32 = self._like_tensorflow and param.dtype.to_real() != torch.float64
-        return Variant(by_rows, masked, in_float32, tuple(self._overrides(name).items()))
-
-    def _trace(self, group: Group, variant: Variant) -> Recipe:
-        return trace(self.rule, group, self._options, variant, always_counts=self._always_counts)
-
     def _check_group(self, group: Group) -> None:
         if group.get("grad_multiplier") is not None:
             number("grad_multiplier", group["grad_multiplier"])
@@ -278,21 +299,11 @@ class FusedOptimizer(Optimizer):
     def _check_new_group(self, group: Group) -> None:
         self._check_group(group)
 
-    def _parameters(self) -> list[Tensor]:
-        return [param for group in self.param_groups for param in group["params"]]
-
-    def _parameter_names(self) -> list[str]:
-        """How messages refer to each parameter."""
-        return [
-            f"parameter {position} of group {index}" if name is None else f"parameter {name!r}"
-            for index, group in enumerate(self.param_groups)
-            for position, name in enumerate(given_names(group))
-        ]
-
-    def _name_of(self, param: Tensor) -> str:
-        for index, known in enumerate(self._parameters()):
-            if known is param:
-                return self._parameter_names()[index]
+    def _label_of(self, param: Tensor) -> str:
+        """How messages refer to `param`. It raises if that is not one of the optimizer's."""
+        for member in members_of(self.param_groups):
+            if member.param is param:
+                return member.label
         found = (
             f"a tensor of shape {tuple(param.shape)}" if isinstance(param, Tensor) else repr(param)
         )

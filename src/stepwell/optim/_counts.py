@@ -1,3 +1,5 @@
+"""An optimizer's counts of steps, on the host or shared with a GPU."""
+
 from __future__ import annotations
 
 from dataclasses import dataclass
@@ -54,7 +56,7 @@ class DeviceCounts(Counts):
             made.skips = torch.zeros((), dtype=torch.int64, device=device)
         return made
 
-    def hoped(self) -> tuple[int, int]:
+    def optimistic_counts(self) -> tuple[int, int]:
         """The steps not skipped and the updates, each too high by `skips`."""
         known = vars(self)
         return self.steps - known["skipped_steps"], known["updates"]

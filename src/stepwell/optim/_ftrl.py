@@ -11,9 +11,10 @@ from stepwell.kernels.values import Value
 from stepwell.optim._drop_in import penalised_gradient
 from stepwell.optim._options import Options
 from stepwell.optim._rates import Group, Rate
-from stepwell.optim._recipe import Slots
 from stepwell.optim._regularised import Regularised, shrunk
-from stepwell.optim._tensors import slot_dtype, unwrap
+from stepwell.optim._slots import SlotSpec
+from stepwell.optim._tensors import unwrap
+from stepwell.optim._trace import Slots
 
 
 class Ftrl(Regularised):
@@ -69,7 +70,7 @@ class Ftrl(Regularised):
             return super().initial_slot(name, param, group)
         root = group["initial_accumulator_value"] ** -group["lr_power"]
         divisor = (root + group["beta"]) / float(group["lr"]) + 2 * group["l2"]
-        linear = param.detach().to(slot_dtype(param), copy=True)
+        linear = param.detach().to(SlotSpec(name).dtype_for(param), copy=True)
         weights = unwrap(linear)
         weights.copy_(-weights * divisor - weights.sign() * group["l1"])
         return linear

@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from stepwell._compat.dtensor import is_distributed
 from stepwell.errors import StepwellError
 from stepwell.kernels import layout
 from stepwell.kernels.job import FLOAT_DTYPES
 from stepwell.kernels.rows import distinct_rows, row_index
-from stepwell.optim._tensors import check_memory, is_distributed, shard_groups, unwrap
+from stepwell.optim._tensors import check_memory, shard_groups, unwrap
 
 _SPARSE = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
 _ERF_AT_TWO_SIGMA = math.erf(math.sqrt(2))

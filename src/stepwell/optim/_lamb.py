@@ -12,7 +12,7 @@ from stepwell.optim._adam import as_pair, check_betas, moments
 from stepwell.optim._layerwise import Layerwise, trust
 from stepwell.optim._options import Options
 from stepwell.optim._rates import Group, Rate
-from stepwell.optim._recipe import Slots
+from stepwell.optim._trace import Slots
 
 
 class LAMB(Layerwise):

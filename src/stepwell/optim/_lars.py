@@ -12,7 +12,7 @@ from stepwell.optim._drop_in import penalised_gradient
 from stepwell.optim._layerwise import Layerwise, trust
 from stepwell.optim._options import Options
 from stepwell.optim._rates import Group, Rate
-from stepwell.optim._recipe import Slots
+from stepwell.optim._trace import Slots
 
 
 class LARS(Layerwise):

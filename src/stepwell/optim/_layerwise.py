@@ -12,7 +12,7 @@ from stepwell.kernels.values import Operand, Value, norm, where
 from stepwell.optim._base import FusedOptimizer
 from stepwell.optim._options import Options
 from stepwell.optim._rates import Group
-from stepwell.optim._tensors import given_names
+from stepwell.optim._view import members_of
 
 
 class Layerwise(FusedOptimizer):
@@ -30,9 +30,8 @@ class Layerwise(FusedOptimizer):
             or self._undecayed
         )
         super().__init__(params, {**defaults, "layer_adaptation": True}, **options)
-        for group in self.param_groups:  # fail now, not at the first step
-            for name in given_names(group):
-                self._overrides(name)
+        for member in members_of(self.param_groups):  # fail now, not at the first step
+            self._overrides(member.name)
 
     def check_settings(self, group: Group) -> None:
         number("weight_decay", group["weight_decay"], at_least=0)

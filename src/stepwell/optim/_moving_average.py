@@ -14,12 +14,12 @@ from torch.nn import Module, Parameter
 
 from stepwell._arguments import flag, number
 from stepwell._variables import Variables, collect, name_of, required_name
-from stepwell.optim._companions import (
-    Keeper,
+from stepwell.optim._named_slots import (
+    SlotOwner,
     attach,
-    companions_of,
-    enlist,
-    keepers_within,
+    named_slots_of,
+    owners_within,
+    register,
     waiting_for,
 )
 
@@ -37,7 +37,7 @@ class _Average:
     source: Tensor | None = None  # not kept for a computed value, which would keep its graph
 
 
-class ExponentialMovingAverage(Keeper):
+class ExponentialMovingAverage(SlotOwner):
     """Each `apply` does average += (1 - decay) * (value - average), in float32 or wider.
 
     With `num_updates` the decay is at most (1 + num_updates) / (10 + num_updates). Either may be a
@@ -62,7 +62,7 @@ class ExponentialMovingAverage(Keeper):
         self._loaded: dict[str, Tensor] = {}  # state whose source has not been seen yet
         if not callable(decay) and not callable(num_updates):
             self._current_decay()
-        enlist(self)
+        register(self)
 
     @property
     def name(self) -> str:
@@ -285,10 +285,10 @@ class ExponentialMovingAverage(Keeper):
 
 def averages_of(variable: Tensor) -> dict[str, Tensor]:
     """The live state of every average of `variable`, by what follows "<its name>/" in a file."""
-    keepers = keepers_within(lambda each: each is variable)
-    averages = [each for each in keepers if isinstance(each, ExponentialMovingAverage)]
+    owners = owners_within(lambda each: each is variable)
+    averages = [each for each in owners if isinstance(each, ExponentialMovingAverage)]
     live = {tensor for each in averages for tensor in each._kept(variable) or ()}
-    return {name: each for name, each in companions_of(variable, averages).items() if each in live}
+    return {name: each for name, each in named_slots_of(variable, averages).items() if each in live}
 
 
 def _update(state: dict[str, Tensor], value: Tensor, decay: float) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import difflib
+import dataclasses
 import hashlib
 from collections.abc import Callable
 from functools import partial
@@ -11,6 +11,7 @@ from typing import Any, TypedDict
 import torch
 
 from stepwell._arguments import flag, integer, number
+from stepwell._messages import did_you_mean
 
 
 class Options(TypedDict, total=False):
@@ -25,6 +26,27 @@ class Options(TypedDict, total=False):
     state_dtype: torch.dtype | None
     stochastic_rounding: bool
     seed: int
+
+
+@dataclasses.dataclass(frozen=True)
+class FusedOptions:
+    """The `Options` of one optimizer, checked, with what follows from them and from its class."""
+
+    clip_norm: float | None
+    clip_value: float | None
+    skip_nonfinite: bool
+    ema_decay: float | None
+    ema_warmup: bool
+    update_clip_norm: float | None
+    track_updates: bool
+    gradient_noise: float | None
+    state_dtype: torch.dtype | None
+    stochastic_rounding: bool
+    seed: int
+    rounding_seed: int
+    clip_epsilon: float  # added to the norm that `clip_norm` is divided by
+    # As in TensorFlow: one step counter for all parameters, and settings in the weights' precision.
+    like_tensorflow: bool
 
 
 def _state_dtype(name: str, value: object) -> torch.dtype | None:
@@ -63,13 +85,19 @@ _SYNONYMS = {
 }
 
 
-def checked_options(owner: str, given: Options, other_arguments: list[str]) -> dict[str, Any]:
-    options = {name: default for name, (default, _) in OPTIONS.items()}
+def checked_options(
+    owner: str,
+    given: Options,
+    other_arguments: list[str],
+    *,
+    clip_epsilon: float,
+    like_tensorflow: bool,
+) -> FusedOptions:
+    options: dict[str, Any] = {name: default for name, (default, _) in OPTIONS.items()}
     for name, value in given.items():
         if name not in OPTIONS:
-            known = [*other_arguments, *OPTIONS]
-            nearest = difflib.get_close_matches(_SYNONYMS.get(name, name), known, n=1)
-            hint = f"Did you mean {nearest[0]!r}?" if nearest else f"Options: {', '.join(OPTIONS)}."
+            known, otherwise = [*other_arguments, *OPTIONS], f"Options: {', '.join(OPTIONS)}."
+            hint = did_you_mean(_SYNONYMS.get(name, name), known, otherwise)
             raise TypeError(f"{owner} has no argument {name!r} (given {value!r}). {hint}")
         default, check = OPTIONS[name]
         options[name] = value if value is default else check(name, value)
@@ -77,9 +105,13 @@ def checked_options(owner: str, given: Options, other_arguments: list[str]) -> d
         raise ValueError("ema_warmup=True needs ema_decay, the decay to warm up to")
     # A kernel takes 32 bits, and near seeds must not give the same bits a few steps apart.
     digest = hashlib.blake2b(str(options["seed"]).encode(), digest_size=4).digest()
-    return {**options, "rounding_seed": int.from_bytes(digest)}
+    return FusedOptions(
+        **options,
+        rounding_seed=int.from_bytes(digest),
+        clip_epsilon=clip_epsilon,
+        like_tensorflow=like_tensorflow,
+    )
 
 
 def option_of(optimizer: object, name: str) -> Any:
-    """One of these options, or None for an optimizer that is not ours."""
     return getattr(optimizer, "_options", {}).get(name)

@@ -9,8 +9,8 @@ from stepwell.kernels.values import Value
 from stepwell.optim._drop_in import penalised_gradient
 from stepwell.optim._options import Options
 from stepwell.optim._rates import Rate
-from stepwell.optim._recipe import Slots
 from stepwell.optim._regularised import Regularised, shrunk
+from stepwell.optim._trace import Slots
 
 
 class ProximalSGD(Regularised):

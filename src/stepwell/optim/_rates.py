@@ -31,6 +31,10 @@ class Rates:
     def has_schedule(self) -> bool:
         return bool(self._schedules)
 
+    def is_scheduled(self, index: int) -> bool:
+        """Whether a schedule drives the group at `index`."""
+        return index in self._schedules
+
     def initial(self, index: int) -> float:
         """The rate with which the group at `index` was added."""
         return self._initial.get(index) or float(first_rate(self.default, 0))

@@ -11,7 +11,7 @@ from stepwell.kernels.values import Value, maximum, sqrt
 from stepwell.optim._drop_in import Convention, Default, DropIn, penalised_gradient
 from stepwell.optim._options import Options
 from stepwell.optim._rates import Group, Rate
-from stepwell.optim._recipe import Slots
+from stepwell.optim._trace import Slots
 
 
 class RMSprop(DropIn):
@@ -54,7 +54,7 @@ class RMSprop(DropIn):
         if h.centered:
             s.grad_avg += (1 - h.alpha) * (g - s.grad_avg)
             variance = variance - s.grad_avg**2
-            if self._options["state_dtype"] is not None:
+            if self._fused_state.options.state_dtype is not None:
                 # A smaller difference is lost in the two slots' rounding, and may be negative.
                 variance = maximum(variance, s.square_avg / 64)
         if self._like_tensorflow:

@@ -11,7 +11,7 @@ from stepwell.kernels.values import Value, where
 from stepwell.optim._drop_in import Convention, DropIn, penalised_gradient
 from stepwell.optim._options import Options
 from stepwell.optim._rates import Group, Rate
-from stepwell.optim._recipe import Slots
+from stepwell.optim._trace import Slots
 
 
 class SGD(DropIn):

@@ -10,7 +10,7 @@ from stepwell.optim._adam import as_pair, check_betas, corrected_rate, moments
 from stepwell.optim._drop_in import Convention, DropIn, penalised_gradient
 from stepwell.optim._options import Options
 from stepwell.optim._rates import Group, Rate
-from stepwell.optim._recipe import Slots
+from stepwell.optim._trace import Slots
 
 
 class SparseAdam(DropIn):

@@ -6,29 +6,31 @@ import copy
 import dataclasses
 import warnings
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from stepwell._arguments import integer
-from stepwell.optim import _distributed_checkpoint, _tensors
-from stepwell.optim._counters import counter_device, new_counter
+from stepwell._compat import distributed_state_dict
+from stepwell.optim import _distributed_checkpoint
 from stepwell.optim._counts import Counts
-from stepwell.optim._recipe import AVERAGE, LAST_UPDATE, MASK, STEP
-
-if TYPE_CHECKING:
-    from stepwell.optim._base import FusedOptimizer
+from stepwell.optim._extras import AVERAGE, EXTRAS, LAST_UPDATE, MASK
+from stepwell.optim._rates import Group
+from stepwell.optim._slots import CounterSpec, SlotSpec
+from stepwell.optim._state import OptimizerState
+from stepwell.optim._trace import STEP
+from stepwell.optim._view import Member, OptimizerView, members_of
 
 KEY = "stepwell"  # torch's loader ignores top-level keys that it does not know
 VERSION = 1
 _SAVED_NAMES = {AVERAGE: "averages", MASK: "masks", LAST_UPDATE: "last_updates"}
 
 
-def own_part(optimizer: FusedOptimizer, groups: list[dict[str, Any]]) -> dict[str, Any]:
+def own_part(view: OptimizerView, groups: list[Group]) -> dict[str, Any]:
     """What torch's optimizers do not have, with parameters numbered as in `groups`."""
-    part: dict[str, Any] = {"version": VERSION, **dataclasses.asdict(optimizer._counts)}
-    extras = {n: optimizer._extras.get(p, {}) for n, p in _numbered(optimizer, groups).items()}
+    part: dict[str, Any] = {"version": VERSION, **dataclasses.asdict(view.state.counts)}
+    extras = {n: view.state.extras.get(m.param, {}) for n, m in _numbered(view, groups).items()}
     for key, saved_name in _SAVED_NAMES.items():
         part[saved_name] = {n: found[key] for n, found in extras.items() if key in found}
     return part
@@ -40,9 +42,12 @@ class Loader:
     `take` checks and copies everything, and leaves torch only the groups. `install` cannot fail.
     """
 
+    def __init__(self, class_name: str, defaults: Group) -> None:
+        self._class_name, self._defaults = class_name, defaults
+
     @torch.inference_mode(False)
     @torch.no_grad()
-    def take(self, optimizer: Any, saved: dict[str, Any]) -> dict[str, Any]:
+    def take(self, view: OptimizerView, saved: dict[str, Any]) -> dict[str, Any]:
         if not {"state", "param_groups"} <= saved.keys():
             raise ValueError(
                 f"An optimizer's state dict has 'state' and 'param_groups', got {list(saved)[:8]}"
@@ -50,35 +55,32 @@ class Loader:
         part = saved.get(KEY)
         if part is None:
             saved, part = _distributed_checkpoint.unfold(saved, list(_SAVED_NAMES.values()))
-        groups = _merged_groups(optimizer, saved["param_groups"])
-        self._params = _numbered(optimizer, groups)
-        self._names = dict(
-            zip(map(id, optimizer._parameters()), optimizer._parameter_names(), strict=True)
-        )
-        self._state, state_dtype = {}, optimizer._options["state_dtype"]
+        groups = self._merged_groups(view, saved["param_groups"])
+        self._members = _numbered(view, groups)
+        self._slots, state = {}, view.state
         for number, entries in saved["state"].items():
-            if number in self._params:
-                self._state[self._params[number]] = {
-                    key: self._copy(number, key, value, state_dtype)
+            if (member := self._members.get(number)) is not None:
+                self._slots[member.param] = {
+                    key: _copy(member, key, value, _spec(key, state))
                     for key, value in entries.items()
                 }
 
-        self._extras, self._counts = optimizer._extras, optimizer._counts
+        self._extras, self._counts = state.extras, state.counts
         if part or KEY in saved:
-            self._take_own_part(optimizer, part)
+            self._take_own_part(state, part)
             return {"state": {}, "param_groups": groups}
-        if counts := [int(state[STEP]) for state in self._state.values() if STEP in state]:
+        if counts := [int(slots[STEP]) for slots in self._slots.values() if STEP in slots]:
             # torch's counters are the best guess at where a schedule stands.
             self._counts = Counts(steps=max(counts), updates=max(counts))
-        _warn_of_losses(optimizer, counted=bool(counts))
+        _warn_of_losses(state, counted=bool(counts))
         return {"state": {}, "param_groups": groups}
 
-    def install(self, optimizer: Any) -> None:
-        optimizer.state.update(self._state)
-        optimizer._extras, optimizer._counts = self._extras, self._counts
-        optimizer._rates.move_to(optimizer.param_groups, self._counts.steps)
+    def install(self, view: OptimizerView) -> None:
+        view.slots.update(self._slots)
+        view.state.extras, view.state.counts = self._extras, self._counts
+        view.state.rates.move_to(view.groups, self._counts.steps)
 
-    def _take_own_part(self, optimizer: FusedOptimizer, part: Mapping[str, Any]) -> None:
+    def _take_own_part(self, state: OptimizerState, part: Mapping[str, Any]) -> None:
         if part.get("version") != VERSION:
             raise ValueError(
                 f"The optimizer's state has format version {part.get('version')!r}, and this "
@@ -92,39 +94,63 @@ class Loader:
             )
         self._counts = Counts(*(integer(field.name, part[field.name]) for field in fields))
         # A mask that the saved state says nothing about stays, as options do.
-        self._extras = {p: {MASK: e[MASK]} for p, e in optimizer._extras.items() if MASK in e}
+        self._extras = {p: {MASK: e[MASK]} for p, e in state.extras.items() if MASK in e}
         for key, saved_name in _SAVED_NAMES.items():
-            if key == AVERAGE and part[saved_name] and optimizer._options["ema_decay"] is None:
+            if key == AVERAGE and part[saved_name] and state.options.ema_decay is None:
                 warnings.warn(
                     "The saved weight averages are not loaded: this optimizer has no ema_decay.",
                     stacklevel=2,
                 )
                 continue
             for number, value in part[saved_name].items():
-                copied = self._copy(number, saved_name, value)
-                self._extras.setdefault(self._params[number], {})[key] = copied
+                member = self._members[number]
+                copied = _copy(member, saved_name, value, EXTRAS[key])
+                self._extras.setdefault(member.param, {})[key] = copied
 
-    def _copy(
-        self, number: int, key: str, value: Any, state_dtype: torch.dtype | None = None
-    ) -> Any:
-        param = self._params[number]
-        what = f"The saved {key!r} of {self._names[id(param)]}"
-        if key == STEP:
-            return new_counter(value, what, counter_device(param))
-        if not isinstance(value, Tensor):
-            return copy.deepcopy(value)
-        _tensors.check_slot(value, param, what)
-        return _tensors.new_slot(param, value.to_dense() if value.is_sparse else value, state_dtype)
+    def _merged_groups(self, view: OptimizerView, saved: list[Group]) -> list[Group]:
+        """The saved groups, with the keys that some of torch's optimizers do not write."""
+        ours, theirs = ([len(g["params"]) for g in each] for each in (view.groups, saved))
+        if ours != theirs:
+            raise ValueError(
+                f"The saved parameter groups have sizes {theirs}, but this optimizer's have {ours}"
+            )
+        merged = []
+        for group, saved_group in zip(view.groups, saved, strict=True):
+            missing = [
+                key
+                for key, default in self._defaults.items()
+                if key not in saved_group
+                and key != "weight_decay"
+                and not isinstance(default, bool | None)
+            ]
+            if missing:
+                raise ValueError(
+                    f"The saved state is not that of {self._class_name}: its parameter groups "
+                    f"lack {', '.join(missing)}"
+                )
+            merged.append({**group, **saved_group})
+            view.update_rule.check_group(merged[-1])
+        return merged
 
 
-def _warn_of_losses(optimizer: FusedOptimizer, *, counted: bool) -> None:
+def _spec(key: str, state: OptimizerState) -> SlotSpec:
+    return CounterSpec(key) if key == STEP else SlotSpec(key, state.options.state_dtype)
+
+
+def _copy(member: Member, key: str, value: Any, spec: SlotSpec) -> Any:
+    if not isinstance(value, Tensor) and not isinstance(spec, CounterSpec):
+        return copy.deepcopy(value)
+    return spec.load(member.param, value, f"The saved {key!r} of {member.label}")
+
+
+def _warn_of_losses(state: OptimizerState, *, counted: bool) -> None:
     """Flattened, a distributed checkpoint gives back only the keys that torch's optimizers have."""
     needed = {
-        "the weight average": optimizer._options["ema_decay"] is not None,
-        "the schedule's position": optimizer._rates.has_schedule and not counted,
+        "the weight average": state.options.ema_decay is not None,
+        "the schedule's position": state.rates.has_schedule and not counted,
     }
     lost = [name for name, is_needed in needed.items() if is_needed]
-    if lost and _distributed_checkpoint.is_calling():
+    if lost and distributed_state_dict.is_calling():
         warnings.warn(
             f"The loaded state lacks {' and '.join(lost)}. If a stepwell optimizer saved it, do "
             "without flatten_optimizer_state_dict=True, which drops them.",
@@ -132,32 +158,7 @@ def _warn_of_losses(optimizer: FusedOptimizer, *, counted: bool) -> None:
         )
 
 
-def _numbered(optimizer: FusedOptimizer, groups: list[dict[str, Any]]) -> dict[int, Tensor]:
+def _numbered(view: OptimizerView, groups: list[Group]) -> dict[int, Member]:
+    """The optimizer's parameters by their numbers in the saved `groups`."""
     numbers = [number for group in groups for number in group["params"]]
-    return dict(zip(numbers, optimizer._parameters(), strict=True))
-
-
-def _merged_groups(optimizer: FusedOptimizer, saved: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """The saved groups, completed with the keys that some of torch's optimizers do not write."""
-    ours, theirs = ([len(g["params"]) for g in each] for each in (optimizer.param_groups, saved))
-    if ours != theirs:
-        raise ValueError(
-            f"The saved parameter groups have sizes {theirs}, but this optimizer's have {ours}"
-        )
-    merged = []
-    for group, saved_group in zip(optimizer.param_groups, saved, strict=True):
-        missing = [
-            key
-            for key, default in optimizer.defaults.items()
-            if key not in saved_group
-            and key != "weight_decay"
-            and not isinstance(default, bool | None)
-        ]
-        if missing:
-            raise ValueError(
-                f"The saved state is not that of {type(optimizer).__name__}: its parameter groups "
-                f"lack {', '.join(missing)}"
-            )
-        merged.append({**group, **saved_group})
-        optimizer._check_group(merged[-1])
-    return merged
+    return dict(zip(numbers, members_of(view.groups), strict=True))

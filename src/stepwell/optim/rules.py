@@ -2,6 +2,6 @@
 
 from stepwell.kernels.settings import Settings
 from stepwell.kernels.values import Value, maximum, minimum, norm, sign, sqrt, where
-from stepwell.optim._recipe import Slots
+from stepwell.optim._trace import Slots
 
 __all__ = ["Settings", "Slots", "Value", "maximum", "minimum", "norm", "sign", "sqrt", "where"]

@@ -17,8 +17,7 @@ from stepwell.checkpoint._reader import open_reader
 from stepwell.checkpoint._shards import placed
 from stepwell.checkpoint._tensorflow import TensorFlowReader
 from stepwell.errors import CheckpointError
-from stepwell.optim._options import option_of
-from stepwell.optim._state_dict import KEY
+from stepwell.optim._interface import KEY, option_of, state_of
 from stepwell.porting import _matching, _report, _slots
 from stepwell.porting._catalogue import Catalogue, Slot
 from stepwell.porting._flatten import Stated
@@ -129,7 +128,7 @@ class Port:
 
     def read_optimizers(self, optimizers: list[Optimizer], *, partial: bool) -> None:
         for optimizer in optimizers:
-            if getattr(optimizer, "_raw_weights", None) is not None:
+            if (state := state_of(optimizer)) and state.raw_weights is not None:
                 raise CheckpointError("Loading inside averaged() would be undone on leaving it.")
             self._states.append((optimizer, self._state_for(optimizer, partial)))
 

@@ -17,8 +17,8 @@ from stepwell.checkpoint import _tensorflow
 from stepwell.checkpoint._finding import PathLike
 from stepwell.checkpoint._reader import open_reader
 from stepwell.errors import CheckpointError
-from stepwell.optim._options import option_of
-from stepwell.optim._recipe import AVERAGE as OWN_AVERAGE
+from stepwell.optim._interface import AVERAGE as OWN_AVERAGE
+from stepwell.optim._interface import raw_weights_of, state_of
 from stepwell.porting import _matching, _report, _slots
 from stepwell.porting._catalogue import AVERAGE, Catalogue
 from stepwell.porting._flatten import Stated
@@ -79,7 +79,7 @@ def save(
         _own_names(variables, entries) if not catalogue else _like(variables, catalogue, entries)
     )
     _matching.settle_doubts(list(names))
-    raw = {p: w for o in optimizers for p, w in (getattr(o, "_raw_weights", None) or {}).items()}
+    raw = raw_weights_of(optimizers)
     weights = [Export(n, v, [raw.get(t, t) for t in v.tensors.values()]) for v, n in names.items()]
     companions, values = optimizer_exports(optimizers, names, catalogue, complete=True)
     for export in [*weights, *companions]:
@@ -105,9 +105,9 @@ def save(
 def counts_of(optimizer: Optimizer) -> tuple[int, int]:
     """The steps that its schedule has counted, and those in its bias correction."""
     own = max((int(s["step"]) for s in optimizer.state.values() if "step" in s), default=0)
-    if (counts := getattr(optimizer, "_counts", None)) is None:
+    if (state := state_of(optimizer)) is None:
         return own, own
-    return counts.steps, counts.updates if getattr(optimizer, "_like_tensorflow", False) else own
+    return state.counts.steps, state.counts.updates if state.options.like_tensorflow else own
 
 
 def optimizer_exports(
@@ -158,9 +158,9 @@ def _slot(
 
 
 def _average(optimizer: Any, variable: Variable, complete: bool) -> Iterator[Tensor]:
-    if option_of(optimizer, "ema_decay") is not None:
+    if (state := state_of(optimizer)) and state.options.ema_decay is not None:
         params = variable.tensors.values()
-        kept = [optimizer._extras.get(param, {}).get(OWN_AVERAGE) for param in params]
+        kept = [state.extras.get(param, {}).get(OWN_AVERAGE) for param in params]
         if complete or all(each is not None for each in kept):
             yield from (p if each is None else each for p, each in zip(params, kept, strict=True))
 

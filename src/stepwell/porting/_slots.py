@@ -12,6 +12,8 @@ import numpy as np
 import torch
 from torch.optim import Optimizer
 
+from stepwell.optim._interface import option_of
+from stepwell.optim._sgd import Momentum
 from stepwell.porting._catalogue import AVERAGE, Catalogue, Slot
 
 Optimizers: TypeAlias = Optimizer | Sequence[Optimizer] | Mapping[str, Optimizer] | None
@@ -68,10 +70,10 @@ class Slots:
                 f"be ported. These can: {', '.join(_TABLE)}, AdamW."
             )
         self._optimizer, self._group, self.kind = optimizer, group, kind
-        self.like_tensorflow = getattr(optimizer, "_like_tensorflow", False)
+        self.like_tensorflow = bool(option_of(optimizer, "like_tensorflow"))
         self.name, slots = _TABLE[self.kind]
         unused = {"grad_avg": not group.get("centered"), "max_exp_avg_sq": not group.get("amsgrad")}
-        if self.kind == "SGD" and not getattr(optimizer, "_always_buffers", False):
+        if self.kind == "SGD" and not isinstance(optimizer, Momentum):
             unused["momentum_buffer"] = not group["momentum"]
         self._others = {key: names.split() for key, names in slots.items() if not unused.get(key)}
 

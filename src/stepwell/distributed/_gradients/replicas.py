@@ -13,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
+from stepwell._compat.dtensor import is_distributed
 from stepwell.distributed._gradients.broadcast import as_bytes, check_alike, take_chiefs
 from stepwell.distributed._gradients.buckets import Averager
 from stepwell.distributed._gradients.ddp import Replicated
@@ -20,7 +21,7 @@ from stepwell.distributed._gradients.fsdp import Sharded, check_not_replaced, is
 from stepwell.distributed._gradients.rows import sparse_tables
 from stepwell.distributed._health import failure_detection
 from stepwell.errors import StepwellError
-from stepwell.optim._tensors import is_distributed, unwrap
+from stepwell.optim._interface import unwrap
 
 
 class Replicas:

@@ -20,7 +20,7 @@ from stepwell.distributed._servers import wire
 from stepwell.distributed._servers.shard import Part, Update
 from stepwell.distributed._servers.wire import Interrupted, Peer
 from stepwell.errors import ClusterError
-from stepwell.optim._counts import Counts
+from stepwell.optim._interface import Counts
 
 
 @dataclass

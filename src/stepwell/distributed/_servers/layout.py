@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import collections
+import copy
+import dataclasses
 import pickle
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -13,13 +15,19 @@ from torch import Tensor, nn
 from stepwell._arguments import integer
 from stepwell.distributed._servers.shard import Gradient, Part, Rows
 from stepwell.optim import FusedOptimizer
-from stepwell.optim._recipe import STEP
-from stepwell.optim._tensors import given_names
+from stepwell.optim._interface import (
+    STEP,
+    forget_plan,
+    members_of,
+    parameters_in,
+    state_of,
+    updates_rows_apart,
+)
 
 Placement: TypeAlias = str | Callable[[str, Tensor], int]
 Table: TypeAlias = nn.Embedding | nn.EmbeddingBag
 STRATEGIES = ("by_size", "round_robin")
-SHADOWED = ("_apply", "averaged", "last_update", "reset_state", "set_mask")  # while connected
+SHADOWED = ("averaged", "last_update", "reset_state", "set_mask")  # while connected
 
 
 class Piece(NamedTuple):
@@ -64,11 +72,10 @@ class Layout:
         placement: Placement,
     ) -> None:
         self._optimizer, self._model, self._servers = optimizer, model, servers
-        self.params = optimizer._parameters()
+        self.params = parameters_in(optimizer.param_groups)
         known: dict[Tensor, str] = {param: name for name, param in model.named_parameters()}
         self.names = names = [
-            known.get(param, other)
-            for param, other in zip(self.params, optimizer._parameter_names(), strict=True)
+            known.get(member.param, member.label) for member in members_of(optimizer.param_groups)
         ]
         self.tables = {i: tables[p] for i, p in enumerate(self.params) if p in tables}
         # Which rows were ever fetched. This exposes a table that is read without being called.
@@ -81,7 +88,7 @@ class Layout:
             for index in self.tables
             if isinstance(placement, str)
             and len(self.params[index]) >= servers
-            and not _takes_own_norm(optimizer, index)
+            and updates_rows_apart(optimizer, index)
         ]
         pieces = {index: [Piece(s, s, servers) for s in range(servers)] for index in split}
         whole = [index for index in range(len(self.params)) if index not in pieces]
@@ -120,20 +127,18 @@ class Layout:
 
     def blueprint(self) -> bytes:
         """The optimizer without its tensors, and without the options that need all gradients."""
-        optimizer, indices = self._optimizer, iter(range(len(self.params)))
-        attributes = {k: v for k, v in optimizer.__getstate__().items() if k not in SHADOWED}
-        attributes.pop("_replica", None)
-        attributes.update(
-            param_groups=[
-                {**group, "params": [next(indices) for _ in group["params"]]}
-                for group in optimizer.param_groups
-            ],
-            state=collections.defaultdict(dict),
-            _extras={},
-            _options={**optimizer._options, "clip_norm": None, "skip_nonfinite": False},
-        )
+        bare, indices = copy.copy(self._optimizer), iter(range(len(self.params)))
+        for name in (*SHADOWED, "_replica"):
+            vars(bare).pop(name, None)
+        bare.param_groups = [
+            {**group, "params": [next(indices) for _ in group["params"]]}
+            for group in bare.param_groups
+        ]
+        state = state_of(bare)
+        bare.state, state.extras = collections.defaultdict(dict), {}
+        state.options = dataclasses.replace(state.options, clip_norm=None, skip_nonfinite=False)
         try:
-            return pickle.dumps((type(optimizer), attributes))
+            return pickle.dumps(bare)
         except (pickle.PicklingError, AttributeError, TypeError) as error:
             raise TypeError(
                 f"The servers need a copy of the optimizer, but it cannot be pickled: {error}. In "
@@ -151,7 +156,7 @@ class Layout:
             param = self.params[index]
             state, extras = (
                 {key: cut(piece, value) for key, value in home.get(param, {}).items()}
-                for home in (optimizer.state, optimizer._extras)
+                for home in (optimizer.state, state_of(optimizer).extras)
             )
             before = sum(each.of(param).numel() for each in self.pieces[index][: piece.first])
             parts[index] = Part(cut(piece, param), state, extras, before)
@@ -167,7 +172,7 @@ class Layout:
                 piece.of(param.data).copy_(part.weight)
             for home, entries in [
                 (optimizer.state, [part.state for part in parts]),
-                (optimizer._extras, [part.extras for part in parts]),
+                (state_of(optimizer).extras, [part.extras for part in parts]),
             ]:
                 home.pop(param, None)
                 if entries[0]:
@@ -175,7 +180,7 @@ class Layout:
                         key: _joined(param, pieces, [each[key] for each in entries], key)
                         for key in entries[0]
                     }
-        optimizer._stepper.forget()
+        forget_plan(optimizer)
 
     def deal(self, gradients: Sequence[Tensor | None]) -> list[dict[int, Gradient]]:
         """Each server's share. A table's is there even without rows, so that its step counts."""
@@ -220,14 +225,6 @@ def _joined(param: Tensor, pieces: Sequence[Piece], values: Sequence[Any], key: 
     for piece, value in zip(pieces, values, strict=True):
         piece.of(whole).copy_(value)
     return whole
-
-
-def _takes_own_norm(optimizer: FusedOptimizer, index: int) -> bool:
-    """Whether the update needs a norm over the whole tensor, as in LARS, so cannot be split."""
-    named = [(group, name) for group in optimizer.param_groups for name in given_names(group)]
-    group, name = named[index]
-    variant = optimizer._variant(optimizer._parameters()[index], name, by_rows=True)
-    return optimizer._trace(group, variant).program.norm_columns > 1
 
 
 def _checked(server: object, servers: int) -> int:

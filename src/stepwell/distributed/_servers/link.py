@@ -22,6 +22,7 @@ from stepwell.distributed._servers.shard import Update
 from stepwell.distributed._servers.wire import Interrupted
 from stepwell.errors import ClusterError
 from stepwell.optim import FusedOptimizer
+from stepwell.optim._interface import state_of
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 2.0  # seconds
 
@@ -39,7 +40,7 @@ class Link:
         timeout: float,
         row_means: bool = False,
     ) -> None:
-        workers, options = trainers(place.cluster), optimizer._options
+        workers, options = trainers(place.cluster), state_of(optimizer).options
         self.rank = workers.index((place.job, place.task))
         self.optimizer, self.layout = optimizer, layout
         self.terms = Terms(
@@ -47,9 +48,9 @@ class Link:
             aggregate,
             timeout,
             layout.description(),
-            options["clip_norm"],
-            options["clip_epsilon"],
-            options["skip_nonfinite"],
+            options.clip_norm,
+            options.clip_epsilon,
+            options.skip_nonfinite,
         )
         self.step = 0
         self.stop_reason: str | None = None
@@ -65,7 +66,7 @@ class Link:
             era, blueprint = uuid.uuid4().hex, self.layout.blueprint()
             for server, peer in enumerate(self._peers):
                 peer.call("load", era, blueprint, self.layout.parts_for(server), self._row_means)
-            news = News(step, self.optimizer._counts)
+            news = News(step, state_of(self.optimizer).counts)
             untrained = {name: each.cpu() for name, each in self.layout.untrained().items()}
             terms = dataclasses.replace(self.terms, untrained=untrained)
             self._peers[0].call("open", era, terms, news, notes, patience=terms.timeout)
@@ -198,7 +199,7 @@ class Link:
                 key: value.item() if isinstance(value, torch.Tensor) else value
                 for key, value in group.items()
                 if key not in ("params", "param_names")
-                and not (key == "lr" and index in self.optimizer._rates._schedules)
+                and not (key == "lr" and state_of(self.optimizer).rates.is_scheduled(index))
             }
             for index, group in enumerate(self.optimizer.param_groups)
         ]
@@ -209,9 +210,9 @@ class Link:
         self._take_counts(news)
 
     def _take_counts(self, news: News) -> None:
-        optimizer = self.optimizer
-        optimizer._counts, optimizer._grad_norm = dataclasses.replace(news.counts), news.grad_norm
-        optimizer._rates.move_to(optimizer.param_groups, news.counts.steps)
+        state = state_of(self.optimizer)
+        state.counts, state.grad_norm = dataclasses.replace(news.counts), news.grad_norm
+        state.rates.move_to(self.optimizer.param_groups, news.counts.steps)
 
     def _check_agreement(self, chief: Terms) -> None:
         own = self.terms

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NoReturn
 
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from stepwell._arguments import choice, integer, number
+from stepwell._compat.dtensor import is_distributed
 from stepwell.data._parts import Parts
 from stepwell.distributed._data.splitting import part_of
 from stepwell.distributed._launch.placement import Place, trainers
@@ -21,7 +22,7 @@ from stepwell.distributed._servers.service import JOB
 from stepwell.distributed._servers.wire import Interrupted
 from stepwell.errors import StepwellError
 from stepwell.optim import FusedOptimizer
-from stepwell.optim._tensors import is_distributed
+from stepwell.optim._interface import StepInputs, parameters_in, state_of
 
 
 class Replica:
@@ -58,14 +59,14 @@ class Replica:
 
     @property
     def _is_attached(self) -> bool:
-        return "_apply" in vars(self._link.optimizer)
+        return state_of(self._link.optimizer).remote_step is not None
 
     @contextlib.contextmanager
     def _attached(self) -> Iterator[None]:
         """Within this block, steps and lookups go to the servers."""
         optimizer = self._link.optimizer
+        state_of(optimizer).remote_step = self._step
         vars(optimizer).update(
-            _apply=self._apply,
             averaged=self._averaged,
             last_update=self._last_update,
             reset_state=functools.partial(_refuse, "reset_state"),
@@ -80,6 +81,7 @@ class Replica:
         finally:
             for handle in handles:
                 handle.remove()
+            state_of(optimizer).remote_step = None
             for name in SHADOWED:
                 del vars(optimizer)[name]
 
@@ -93,25 +95,22 @@ class Replica:
                 raise
             self._on_interruption(error)
 
-    def _apply(
-        self, gradients: Sequence[Tensor | None] | None = None, *, step: int | None = None
-    ) -> None:
+    def _step(self, inputs: StepInputs) -> None:
         optimizer, known = self._link.optimizer, self._link.layout.params
         if self._whole:
             raise StepwellError("step() was called inside averaged(), which would undo it")
-        if len(params := optimizer._parameters()) != len(known):
+        if len(params := parameters_in(optimizer.param_groups)) != len(known):
             raise StepwellError(
                 f"The optimizer has {len(params)} parameters, but the servers were given "
                 f"{len(known)}. Add them all before training starts."
             )
-        if gradients is None:
-            gradients = [param.grad for param in params]
-        if getattr(optimizer, "found_inf", None):  # GradScaler's scale is this worker's own
+        gradients = inputs.gradients
+        if inputs.found_inf:  # GradScaler's scale is this worker's own
             return
-        if (scale := getattr(optimizer, "grad_scale", None)) is not None:
+        if (scale := inputs.grad_scale) is not None:
             gradients = [each if each is None else each / float(scale) for each in gradients]
         with self._guarded():
-            self._link.push(gradients, step)
+            self._link.push(gradients, inputs.step)
 
     @contextlib.contextmanager
     def _averaged(self) -> Iterator[None]:
@@ -199,11 +198,11 @@ def new_replica(
         )
     if not isinstance(optimizer, FusedOptimizer):
         raise TypeError(f"Servers run only stepwell's optimizers, got {type(optimizer)}")
-    if optimizer._options["gradient_noise"]:
+    if state_of(optimizer).options.gradient_noise:
         raise ValueError("Servers cannot add gradient_noise. Add noise on the workers.")
-    if any(map(is_distributed, optimizer._parameters())):
+    if any(map(is_distributed, parameters_in(optimizer.param_groups))):
         raise ValueError("Servers cannot hold parameters that are already sharded as DTensors")
-    if any(map(is_lazy, optimizer._parameters())):
+    if any(map(is_lazy, parameters_in(optimizer.param_groups))):
         raise ValueError("Servers need each parameter's shape. Call the lazy model once first.")
     if not callable(placement):
         choice("placement", placement, STRATEGIES)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from stepwell.optim import FusedOptimizer
-from stepwell.optim._counts import Counts
+from stepwell.optim._interface import Counts, StepInputs, apply_gradients, state_of
 
 
 class Rows(NamedTuple):
@@ -47,20 +47,19 @@ class Shard:
     """Parameters go by their index in the workers' optimizer. One thread must do all calls."""
 
     def __init__(self, blueprint: bytes, parts: Mapping[int, Part], row_means: bool) -> None:
-        kind, attributes = pickle.loads(blueprint)
+        self._optimizer: FusedOptimizer = pickle.loads(blueprint)
         self._weights = {index: part.weight for index, part in parts.items()}
         self._order: list[int] = []
-        for group in attributes["param_groups"]:
+        for group in self._optimizer.param_groups:
             held = [place for place, index in enumerate(group["params"]) if index in parts]
             self._order += (group["params"][place] for place in held)
             group["params"] = [self._weights[group["params"][place]] for place in held]
             if "param_names" in group:
                 group["param_names"] = [group["param_names"][place] for place in held]
-        attributes["state"].update({p.weight: p.state for p in parts.values() if p.state})
-        attributes["_extras"] = {p.weight: p.extras for p in parts.values() if p.extras}
-        attributes["_options"]["origins"] = [(i, parts[i].first_element) for i in self._order]
-        self._optimizer: FusedOptimizer = kind.__new__(kind)
-        self._optimizer.__setstate__(attributes)
+        self._optimizer.state.update({p.weight: p.state for p in parts.values() if p.state})
+        state = state_of(self._optimizer)
+        state.extras = {p.weight: p.extras for p in parts.values() if p.extras}
+        state.rng_offsets = [(index, parts[index].first_element) for index in self._order]
         self._row_means = row_means
         self._staged: dict[Hashable, dict[int, Gradient]] = {}
         self._mean: dict[int, Tensor] = {}
@@ -78,7 +77,7 @@ class Shard:
             index: Part(
                 weight.clone(),
                 _copied(optimizer.state.get(weight, {})),
-                _copied(optimizer._extras.get(weight, {})),
+                _copied(state_of(optimizer).extras.get(weight, {})),
             )
             for index, weight in self._weights.items()
         }
@@ -112,11 +111,11 @@ class Shard:
             group.update(settings)
         if keys is not None:
             self.combine(keys, measure=False)
+        gradients, self._mean = list(map(self._mean.get, self._order)), {}
         # As GradScaler would, this has the kernel scale the gradients, or skip the step.
-        vars(optimizer).update(grad_scale=update.scale, found_inf=update.skip)
-        mean, self._mean = self._mean, {}
-        optimizer._apply(list(map(mean.get, self._order)), step=update.rule_step)
-        return optimizer._counts
+        inputs = StepInputs(gradients, update.scale, update.skip, update.rule_step)
+        apply_gradients(optimizer, inputs)
+        return state_of(optimizer).counts
 
     def _average(self, found: list[Gradient], count: int, shape: torch.Size) -> Tensor:
         sparse = [each for each in found if isinstance(each, Rows)]

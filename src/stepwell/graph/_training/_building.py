@@ -12,7 +12,7 @@ from stepwell.graph._imported import ImportedGraph
 from stepwell.graph._training._findings import Stage, Training
 from stepwell.graph._training._optimizers import CLASSES, Recovered
 from stepwell.optim._drop_in import DropIn
-from stepwell.optim._state_dict import KEY
+from stepwell.optim._interface import KEY, state_of
 from stepwell.porting._slots import Slots
 
 
@@ -73,7 +73,7 @@ def _restore(
 ) -> None:
     state, updates = optimizer.state_dict(), {each.variable: each for each in training.updates}
     counter = Slots(optimizer, optimizer.param_groups[0]).counter
-    keeps_average = training.average and optimizer._options["ema_decay"] is not None
+    keeps_average = training.average and state_of(optimizer).options.ema_decay is not None
     shadows = training.average.shadows if training.average and keeps_average else {}
     averages: dict[int, Tensor] = {}
     for index, name in enumerate(names):

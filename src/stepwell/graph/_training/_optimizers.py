@@ -15,13 +15,11 @@ from stepwell.graph._ops.lookups import keep_sparse
 from stepwell.graph._training._findings import Stage
 from stepwell.kernels.settings import Settings
 from stepwell.kernels.values import Value, sqrt
-from stepwell.optim import _sgd
+from stepwell.optim import FusedOptimizer, _sgd
 from stepwell.optim._adam import corrected_rate, moments
-from stepwell.optim._base import FusedOptimizer
 from stepwell.optim._drop_in import penalised_gradient
-from stepwell.optim._rates import Group
-from stepwell.optim._recipe import Slots
-from stepwell.optim._stepper import Gradients
+from stepwell.optim._interface import Gradients, Group, StepInputs
+from stepwell.optim.rules import Slots
 
 
 class Recovered(FusedOptimizer):
@@ -38,15 +36,15 @@ class Recovered(FusedOptimizer):
         super().__setstate__(state)
         self._ask_for_rows()  # a copy of a parameter has lost its mark
 
-    def _apply(self, gradients: Gradients | None = None, *, step: int | None = None) -> None:
-        if self._stages:
-            given = [p.grad for p in self._parameters()] if gradients is None else gradients
-            scale = getattr(self, "grad_scale", None)  # from GradScaler
-            gradients = staged(given, self._stages, 1.0 if scale is None else float(scale))
-        before = self._counts.steps
-        super()._apply(gradients, step=step)
+    def _before_step(self, inputs: StepInputs) -> StepInputs:
+        if not self._stages:
+            return inputs
+        scale = 1.0 if inputs.grad_scale is None else float(inputs.grad_scale)
+        return inputs._replace(gradients=staged(inputs.gradients, self._stages, scale))
+
+    def _after_step(self) -> None:
         for counter in self._counters:
-            counter.detach().add_(self._counts.steps - before)
+            counter.detach().add_(1)
 
 
 @torch.no_grad()

@@ -13,7 +13,7 @@ from stepwell.errors import StepwellError
 from stepwell.kernels import layout
 from stepwell.kernels.cpu import compiler, threads
 from stepwell.kernels.cpu.abi import Block, Chunk
-from stepwell.kernels.job import FLOAT_DTYPES, Job, Operands, Tables
+from stepwell.kernels.job import Job, Operands, Tables, walks_in_lockstep
 from stepwell.kernels.program import Pass
 
 # Sums are taken per chunk, so this size, and never the number of threads, decides their bits.
@@ -27,31 +27,21 @@ _NEXT_CHUNK = int(Block.NEXT_CHUNK)
 
 
 def can_run(job: Job, operands: Operands) -> bool:
-    """Whether every pass of the job can walk its tensors' memory in lockstep."""
-    tensors = {name: operands[job.operands[name]] for name in job.program.tensors}
-    for tensor in tensors.values():
-        if not (tensor.is_cpu and tensor.dtype in FLOAT_DTYPES and layout.is_plain(tensor)):
-            return False
+    """Whether this CPU's kernels can run the job."""
+    tensors = [operands[job.operands[name]] for name in job.program.tensors]
+    if not (all(tensor.is_cpu for tensor in tensors) and walks_in_lockstep(job, operands)):
+        return False
+    for tensor in tensors:
         if not layout.has_memory(tensor):
             raise StepwellError(f"A tensor of shape {tuple(tensor.shape)} has lost its storage")
-        if tensor.dtype == torch.float16 and not compiler.target().converts_float16:
-            return False
-    for each in job.program.passes:
-        swept = [tensors[name] for name in each.swept if name != each.compact]
-        if each.compact and not all(tensor.is_contiguous() for tensor in swept):
-            return False
-        for tensor in swept:
-            if tensor.shape != swept[0].shape or not layout.same_order(tensor, swept[0]):
-                return False
-        if not all(map(layout.is_dense, swept[:1])):
-            return False
-        if any(tensors[name].numel() != 1 for name in each.tensors[len(each.swept) :]):
-            return False
-    return True
+    has_float16 = any(tensor.dtype == torch.float16 for tensor in tensors)
+    return not has_float16 or compiler.target().converts_float16
 
 
 class CpuLaunch:
     """A compiled pass with the table of chunks that it works through."""
+
+    backend = "cpu"
 
     def __init__(
         self,

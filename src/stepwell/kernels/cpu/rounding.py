@@ -23,10 +23,10 @@ class Rounder:
 
     def key(self, args: Sequence[Any], draw: int) -> Any:
         builder, lanes = self._builder, self._lanes
-        seed, step, origin = (builder.fptosi(arg, lanes.of(I64)) for arg in args)
-        parameter = builder.lshr(origin, lanes.constant(I64, 32))
+        seed, step, offset = (builder.fptosi(arg, lanes.of(I64)) for arg in args)
+        parameter = builder.lshr(offset, lanes.constant(I64, 32))
         word, step, parameter, first = (
-            builder.trunc(each, lanes.of(I32)) for each in (seed, step, parameter, origin)
+            builder.trunc(each, lanes.of(I32)) for each in (seed, step, parameter, offset)
         )
         for part in (step, parameter, self._word(draw)):
             word = self._mix(builder.add(word, part))

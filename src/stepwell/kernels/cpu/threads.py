@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from stepwell._compat.tensor_memory import c_function
 from stepwell.kernels.cpu.compiler import Kernel
 from stepwell.kernels.cpu.float_mode import in_callers_mode
 
@@ -21,7 +22,7 @@ from stepwell.kernels.cpu.float_mode import in_callers_mode
 def _find_openmp() -> Any:
     try:
         # Looked up through torch's own library, to get the very copy that torch uses.
-        parallel = ctypes.CDLL(torch._C.__file__).GOMP_parallel
+        parallel = c_function("GOMP_parallel")
     except (OSError, AttributeError):
         return None
     parallel.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]

@@ -50,14 +50,14 @@ class Entry(IntEnum):
     PLACE = 8
 
 
-class Late(Enum):
+class DeviceScalar(Enum):
     """How a kernel completes a setting, with what the host would have to wait for."""
 
     OVER_SCALE = "/ tl.load(scale).to(tl.float64)"
     LESS_SKIPS = "- tl.load(skips).to(tl.float64)"
 
 
-LateSettings = tuple[tuple[int, Late], ...]  # by their positions in a row of settings
+DeviceScalars = tuple[tuple[int, DeviceScalar], ...]  # by their positions in a row of settings
 
 
 class Kind(NamedTuple):
@@ -65,7 +65,7 @@ class Kind(NamedTuple):
 
     sweep: Pass
     dtypes: tuple[torch.dtype, ...]  # of `tensors`
-    late: LateSettings
+    scalars: DeviceScalars
     # A pass over single numbers, such as a counter that `sweep` reads. The last chunk runs it.
     tail: Pass | None
 

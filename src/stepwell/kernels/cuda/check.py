@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from stepwell.kernels.cuda import runtime
-from stepwell.kernels.cuda.abi import TILE, Late, LateSettings
+from stepwell.kernels.cuda.abi import TILE, DeviceScalar, DeviceScalars
 from stepwell.kernels.cuda.engine import Engine, Signals
 from stepwell.kernels.cuda.schedule import kinds_of
 from stepwell.kernels.job import ABSENT, Job, Operands, Tables
@@ -27,15 +27,15 @@ def checked_engine(
     places: int,
     operands: Operands,
     tables: Tables,
-    late: Mapping[int, LateSettings],
+    scalars: Mapping[int, DeviceScalars],
 ) -> Engine:
     """An `Engine` whose kernels work; or a warning, and `Unusable`."""
     try:
-        engine = Engine(jobs, places, operands, tables, late)
+        engine = Engine(jobs, places, operands, tables, scalars)
         kernels = {(engine.device, id(kernel)) for kernel in engine.kernels.values()}
         if not kernels <= _passed:
             with runtime.waiting_allowed(engine.device):
-                _Trial(engine, operands, tables.settings.shape, late).run()
+                _Trial(engine, operands, tables.settings.shape, scalars).run()
             _passed.update(kernels)
     except torch.OutOfMemoryError:
         raise
@@ -53,7 +53,7 @@ class _Trial:
         engine: Engine,
         operands: Operands,
         settings: tuple[int, ...],
-        late: Mapping[int, LateSettings],
+        scalars: Mapping[int, DeviceScalars],
     ) -> None:
         self._expected: list[Any] = [torch.tensor(_ROWS, device="cpu")]
         self._jobs: list[Job] = []
@@ -67,7 +67,7 @@ class _Trial:
             Tables(self._jobs, len(self._actual), [settings[1]] * settings[0]) for _ in range(2)
         )
         self._engine = Engine(
-            dict(enumerate(self._jobs)), len(self._jobs), self._actual, theirs, late
+            dict(enumerate(self._jobs)), len(self._jobs), self._actual, theirs, scalars
         )
         assert self._engine.kernels == engine.kernels
         for gate in gaps:
@@ -76,9 +76,9 @@ class _Trial:
 
         ours = self._tables.settings
         ours[:] = theirs.settings[:] = _numbers(settings[1], 0)
-        for row, cells in late.items():
+        for row, cells in scalars.items():
             for position, how in cells:
-                if how is Late.OVER_SCALE:
+                if how is DeviceScalar.OVER_SCALE:
                     theirs.settings[row, position] *= _SCALE
                 else:
                     ours[row, position], theirs.settings[row, position] = _COUNT, _COUNT + _SKIPS

@@ -194,7 +194,7 @@ class _KindWriter:
 
     def _per_tensor_values(self, sweep: Pass, prefix: str) -> None:
         """Each is written in float64, and then as the elements take it."""
-        late, precision = dict(self._kind.late), self._precision(sweep)
+        scalars, precision = dict(self._kind.scalars), self._precision(sweep)
         data: Any
         for position, (op, args, data, per_element) in enumerate(sweep.code):
             if per_element:
@@ -204,7 +204,7 @@ class _KindWriter:
                 value = expressions.constant(float(data))
             elif op == "setting":
                 value = f"tl.load(settings + {_field(Entry.SETTINGS)} + {data})"
-                value += f" {late[data].value}" if data in late else ""
+                value += f" {scalars[data].value}" if data in scalars else ""
             elif op == "counter":
                 stored = f"tl.load({self._pointer(data)})"
                 value = expressions.widened(stored, self._dtypes[data], torch.float64)

@@ -13,40 +13,27 @@ from torch import Tensor
 
 from stepwell.kernels import layout
 from stepwell.kernels.cuda import codegen, runtime
-from stepwell.kernels.cuda.abi import Entry, Kind, LateSettings
+from stepwell.kernels.cuda.abi import DeviceScalars, Entry, Kind
 from stepwell.kernels.cuda.schedule import Schedule, Work, kinds_of
-from stepwell.kernels.job import FLOAT_DTYPES, Job, Operands, Tables, overlaps
+from stepwell.kernels.job import Job, Operands, Tables, overlaps, walks_in_lockstep
 from stepwell.kernels.program import UPDATE
 
 
 class Signals(NamedTuple):
     """0-d tensors on the device, which the host must not wait for."""
 
-    scale: Tensor  # float32: what `Late.OVER_SCALE` divides by
+    scale: Tensor  # float32: what `DeviceScalar.OVER_SCALE` divides by
     found_inf: Tensor  # float32: unless zero, the step is skipped
-    skips: Tensor  # int64: counts skipped steps, and is what `Late.LESS_SKIPS` subtracts
+    skips: Tensor  # int64: counts skipped steps, and is what `DeviceScalar.LESS_SKIPS` subtracts
 
 
 def device_for(job: Job, operands: Operands) -> torch.device | None:
     """The job's device, if our kernels serve it and can walk the job's tensors in lockstep."""
     device: torch.device = operands[job.gate].device
-    if not runtime.serves(device):
+    if not (runtime.serves(device) and walks_in_lockstep(job, operands)):
         return None
-    tensors = {name: operands[job.operands[name]] for name in job.program.tensors}
-    for tensor in tensors.values():
-        fits = tensor.device == device and tensor.dtype in FLOAT_DTYPES
-        if not (fits and layout.is_plain(tensor) and layout.has_memory(tensor)):
-            return None
-    for each in job.program.passes:
-        swept = [tensors[name] for name in each.swept if name != each.compact]
-        dense = Tensor.is_contiguous if each.compact else layout.is_dense
-        for tensor in swept:
-            alike = tensor.shape == swept[0].shape and layout.same_order(tensor, swept[0])
-            if not (alike and dense(tensor)):
-                return None
-        if any(tensors[name].numel() != 1 for name in each.tensors[len(each.swept) :]):
-            return None
-    return device
+    tensors = (operands[job.operands[name]] for name in job.program.tensors)
+    return device if all(t.device == device and layout.has_memory(t) for t in tensors) else None
 
 
 class Engine:
@@ -58,16 +45,16 @@ class Engine:
         places: int,
         operands: Operands,
         tables: Tables,
-        late: Mapping[int, LateSettings],
+        scalars: Mapping[int, DeviceScalars],
     ) -> None:
-        """`jobs` go by their place in a column of squared norms, and `late` by row of settings."""
+        """`jobs` go by their place in a column of squared norms, and `scalars` by settings row."""
         self.device = device = operands[next(iter(jobs.values())).gate].device
         self._tables, self._places = tables, places
         self._works: list[tuple[int, Work]] = []  # with their turns
         self.examples: dict[tuple[Any, ...], Job] = {}  # between them, they have every kind
         self.kernels = {
             stage: _kernel(tuple(kinds))
-            for stage, kinds in sorted(self._sort(jobs, operands, late).items())
+            for stage, kinds in sorted(self._sort(jobs, operands, scalars).items())
         }
 
         written = [
@@ -121,18 +108,18 @@ class Engine:
             runtime.launch(self.kernels[stage], each.chunks, arguments)
 
     def _sort(
-        self, jobs: Mapping[int, Job], operands: Operands, late: Mapping[int, LateSettings]
+        self, jobs: Mapping[int, Job], operands: Operands, scalars: Mapping[int, DeviceScalars]
     ) -> dict[int, dict[Kind, int]]:
         """List the work to do, and return each stage's kinds with their numbers."""
         stages: dict[int, dict[Kind, int]] = defaultdict(dict)
         numbered: dict[tuple[Any, ...], list[tuple[int, Kind, int]]] = {}
         for place, job in jobs.items():
             tensors = {name: operands[job.operands[name]] for name in job.program.tensors}
-            lates = late.get(job.settings, ())
-            key = (job.program, lates, *(tensor.dtype for tensor in tensors.values()))
+            own_scalars = scalars.get(job.settings, ())
+            key = (job.program, own_scalars, *(tensor.dtype for tensor in tensors.values()))
             if (known := numbered.get(key)) is None:
                 self.examples[key], known = job, numbered.setdefault(key, [])
-                for turn, kind in kinds_of(job.program, tensors, lates):
+                for turn, kind in kinds_of(job.program, tensors, own_scalars):
                     kinds = stages[kind.sweep.stage]
                     known.append((turn, kind, kinds.setdefault(kind, len(kinds))))
             for turn, kind, number in known:

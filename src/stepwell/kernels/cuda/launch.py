@@ -23,6 +23,8 @@ def stage_launches(
 class StageLaunch:
     """Norms pass through the host's tables, so it waits for the device wherever there are any."""
 
+    backend = "triton"
+
     def __init__(self, engine: Engine, stage: int, jobs: Mapping[int, Job], tables: Tables) -> None:
         self._engine, self._stage, self._tables = engine, stage, tables
         cells = summed_cells(jobs, stage)

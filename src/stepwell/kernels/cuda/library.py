@@ -73,8 +73,8 @@ def mix(word):
 
 
 @triton.jit
-def random_key(seed, step, origin, draw):
-    place = origin.to(tl.int64)
+def random_key(seed, step, offset, draw):
+    place = offset.to(tl.int64)
     word = mix(seed.to(tl.int64).to(tl.uint32) + step.to(tl.int64).to(tl.uint32))
     word = mix(word + (place >> 32).to(tl.uint32))
     return mix(word + draw) + place.to(tl.uint32)

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from stepwell.kernels.cuda import runtime
-from stepwell.kernels.cuda.abi import LateSettings
+from stepwell.kernels.cuda.abi import DeviceScalars
 from stepwell.kernels.cuda.check import checked_engine
 from stepwell.kernels.cuda.engine import Signals, device_for
-from stepwell.kernels.job import Job, Operands, Tables, summed_cells
+from stepwell.kernels.job import Control, Job, Operands, Tables, summed_cells
 from stepwell.kernels.program import GLOBAL_COLUMN
 
 
@@ -24,7 +24,7 @@ def fits_one_device(jobs: Sequence[Job], operands: Operands) -> bool:
 
 
 class DevicePlan:
-    """Like `Plan`, but the norms, and the decision to skip a step, stay on the device."""
+    """The `Executor` whose norms, and whose decision to skip a step, stay on the device."""
 
     def __init__(
         self,
@@ -32,7 +32,7 @@ class DevicePlan:
         places: int,
         operands: Operands,
         settings: Sequence[int],
-        late: Mapping[int, LateSettings],
+        scalars: Mapping[int, DeviceScalars],
     ) -> None:
         """`jobs` go by numbers below `places`, which fix the order of the global norm's sum.
 
@@ -40,7 +40,7 @@ class DevicePlan:
         """
         tables = Tables(list(jobs.values()), len(operands), settings)
         self.settings, self.addresses = tables.settings, tables.addresses
-        engine = self._engine = checked_engine(jobs, places, operands, tables, late)
+        engine = self._engine = checked_engine(jobs, places, operands, tables, scalars)
         self.device = engine.device
         self._has_global_norm = any(job.program.has_global_norm for job in jobs.values())
         first = engine.cell(0, GLOBAL_COLUMN)
@@ -57,35 +57,32 @@ class DevicePlan:
                     index = torch.empty(len(cells), dtype=torch.int64, device=self.device)
                     self._shared[stage].append((groups, runtime.upload(index, np.array(cells))))
 
-    def queue(
-        self,
-        operands: Operands,
-        *,
-        skip_nonfinite: bool,
-        skips: Tensor,
-        scale: Tensor | None = None,
-        found_inf: Tensor | None = None,
-    ) -> Tensor | None:
-        """Return where the global norm will be, until the next run. See `Signals` for the rest."""
+    @property
+    def backends(self) -> set[str]:
+        return {"triton"}
+
+    def run(self, operands: Operands, control: Control) -> float | Tensor | None:
         engine = self._engine
-        signals = Signals(
-            engine.quiet.scale if scale is None else scale,
-            engine.quiet.found_inf if found_inf is None else found_inf,
-            skips,
-        )
-        engine.prepare(operands, skip_nonfinite=skip_nonfinite)
+        engine.prepare(operands, skip_nonfinite=control.skip_nonfinite)
+        signals = self._signals(control)
         for stage in engine.kernels:
             engine.run(stage, signals)
             if stage in self._shared:
                 self._sum_across_ranks(stage)
-        return engine.norm if self._has_global_norm else None
+        if not self._has_global_norm:
+            return None
+        return float(engine.norm) if control.skips is None else engine.norm
 
-    def run(self, operands: Operands, *, skip_nonfinite: bool, skip: bool = False) -> float | None:
-        """As `Plan.run`, for a caller whose settings are complete and who will wait."""
+    def _signals(self, control: Control) -> Signals:
         quiet = self._engine.quiet
-        skips, found_inf = torch.zeros_like(quiet.skips), torch.full_like(quiet.found_inf, skip)
-        norm = self.queue(operands, skip_nonfinite=skip_nonfinite, skips=skips, found_inf=found_inf)
-        return None if norm is None else float(norm)
+        if control.skips is None:  # the host has completed the settings, and will wait
+            found_inf = torch.full_like(quiet.found_inf, control.skip)
+            return Signals(quiet.scale, found_inf, torch.zeros_like(quiet.skips))
+        return Signals(
+            quiet.scale if control.scale is None else control.scale,
+            quiet.found_inf if control.found_inf is None else control.found_inf,
+            control.skips,
+        )
 
     def _sum_across_ranks(self, stage: int) -> None:
         squares = self._engine.squares

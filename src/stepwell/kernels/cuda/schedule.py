@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from stepwell.kernels.cuda import runtime
-from stepwell.kernels.cuda.abi import CHUNK, NO_KIND, Entry, Header, Kind, LateSettings, tensors_of
+from stepwell.kernels.cuda.abi import CHUNK, NO_KIND, DeviceScalars, Entry, Header, Kind, tensors_of
 from stepwell.kernels.job import ABSENT, Job, Operands
 from stepwell.kernels.program import GLOBAL_COLUMN, UPDATE, Pass, Program
 
@@ -25,7 +25,7 @@ class Work(NamedTuple):
 
 
 def kinds_of(
-    program: Program, tensors: Mapping[str, torch.Tensor], late: LateSettings
+    program: Program, tensors: Mapping[str, torch.Tensor], scalars: DeviceScalars
 ) -> list[tuple[int, Kind]]:
     """Each pass's kind, with its turn: a job's stores follow one another, launch by launch."""
     passes = list(program.passes)
@@ -40,7 +40,7 @@ def kinds_of(
         turn = (idle if each.idle else storing).index(each) if each.stage == UPDATE else 0
         follows = tail if tail is not None and each is storing[-1] else None
         dtypes = tuple(tensors[name].dtype for name in tensors_of(each, follows))
-        kinds.append((turn, Kind(each, dtypes, late, follows)))
+        kinds.append((turn, Kind(each, dtypes, scalars, follows)))
     return kinds
 
 

@@ -10,8 +10,7 @@ from torch import Tensor
 from stepwell import optim
 from stepwell._arguments import flag
 from stepwell._variables import Variables, collect, compiled_patterns, name_of, required_name
-from stepwell.optim._recipe import LAST_UPDATE
-from stepwell.optim._tensors import checked_mask
+from stepwell.optim._interface import LAST_UPDATE, checked_mask
 from stepwell.v1._optimizers.adam_powers import AdamLike
 from stepwell.v1._optimizers.base import Live, Loss, Pair, by_variable
 

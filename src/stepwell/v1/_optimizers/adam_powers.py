@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stepwell.optim._companions import Keeper, Shelf, attach
+from stepwell.optim._interface import state_of
+from stepwell.optim._named_slots import DeferredRestore, SlotOwner, attach
 from stepwell.porting._slots import updates_from
 from stepwell.v1._optimizers.base import Optimizer, _read
 
@@ -33,7 +34,7 @@ class AdamLike(Optimizer):
     def _counters(self) -> tuple[list[Tensor], dict[str, Tensor]]:
         """TensorFlow's two powers, and the exact count where they would not give it back."""
         assert self._fused is not None
-        updates, betas = self._fused._counts.updates, self._betas()
+        updates, betas = state_of(self._fused).counts.updates, self._betas()
         powers = powers_at(updates, betas)
         if "betas" not in self._live and count_from(powers, betas) == updates:
             return powers, {}
@@ -43,22 +44,24 @@ class AdamLike(Optimizer):
         assert self._fused is not None
         if exact is None and powers:
             guess = count_from(powers, self._betas(), guess)
-        self._fused._counts.updates = guess if exact is None else int(exact)
+        state_of(self._fused).counts.updates = guess if exact is None else int(exact)
 
-    def _take_count(self, common: Shelf, keepers: Sequence[Keeper], *, use: bool = True) -> None:
-        """Take the count from the shelf of a restore whose slots this optimizer took."""
-        peers = [each for each in keepers if isinstance(each, AdamLike)]
-        seat = common.find(self, POWERS, peers if self in peers else [*peers, self])
-        powers = common.take(self, seat) if seat else []
-        exact = common.waiting.pop(seat[0] + EXACT_COUNT, None) if seat else None
+    def _take_count(
+        self, common: DeferredRestore, owners: Sequence[SlotOwner], *, use: bool = True
+    ) -> None:
+        """Take the count from a deferred restore whose slots this optimizer took."""
+        peers = [each for each in owners if isinstance(each, AdamLike)]
+        keys = common.find(self, POWERS, peers if self in peers else [*peers, self])
+        powers = common.take(self, keys) if keys else []
+        exact = common.waiting.pop(keys[0] + EXACT_COUNT, None) if keys else None
         if use:
             self._set_count(powers, exact, common.step)
 
     def _attach(self, variables: Iterable[Tensor]) -> None:
         variables = [each for each in variables if not self._kept(each)]
         fresh = bool(variables) and not self._has_slots()  # or the count has gone on since
-        for index, (common, keepers) in enumerate(attach(self, variables).items()):
-            self._take_count(common, keepers, use=fresh and not index)
+        for index, (common, owners) in enumerate(attach(self, variables).items()):
+            self._take_count(common, owners, use=fresh and not index)
 
 
 def powers_at(updates: int, betas: Sequence[float]) -> list[Tensor]:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from stepwell import optim
 from stepwell._arguments import integer, number
+from stepwell.optim._interface import state_of
 from stepwell.optim._sgd import Momentum
 from stepwell.v1._global_step import assert_global_step
 from stepwell.v1._optimizers.adam_powers import AdamLike
@@ -71,7 +72,7 @@ class AdamOptimizer(AdamLike):
         """Copies of beta1_power and beta2_power, then the slots."""
         assert self._fused is not None
         slots = super().variables()
-        exponent = self._fused._counts.updates + 1
+        exponent = state_of(self._fused).counts.updates + 1
         betas = self._fused.param_groups[0]["betas"] if slots else ()
         return [*(slots[0].real.new_tensor(beta**exponent) for beta in betas), *slots]
 

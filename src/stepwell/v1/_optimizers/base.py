@@ -11,9 +11,15 @@ from torch import Tensor
 from stepwell._arguments import choice
 from stepwell._variables import Variables, collect, leaves_of, name_of
 from stepwell.optim import FusedOptimizer
-from stepwell.optim._companions import Keeper, attach, enlist, waiting_for
-from stepwell.optim._recipe import EXTRAS
-from stepwell.optim._tensors import conformed_slot
+from stepwell.optim._interface import (
+    EXTRAS,
+    SlotSpec,
+    StepInputs,
+    apply_gradients,
+    forget_plan,
+    state_of,
+)
+from stepwell.optim._named_slots import SlotOwner, attach, register, waiting_for
 from stepwell.schedules._schedule import Schedule
 from stepwell.v1._global_step import assert_global_step
 from stepwell.v1._optimizers.argument_names import rename_setting
@@ -25,7 +31,7 @@ Loss: TypeAlias = Tensor | Callable[[], Tensor]
 Pair: TypeAlias = tuple[Tensor | None, Tensor]
 
 
-class Optimizer(Keeper):
+class Optimizer(SlotOwner):
     """Computes and applies gradients at once, as in TensorFlow's eager mode.
 
     `use_locking`, `gate_gradients`, `aggregation_method` and `colocate_gradients_with_ops` are
@@ -131,7 +137,8 @@ class Optimizer(Keeper):
                 settings = {**group, **{key: _read(value) for key, value in self._live.items()}}
                 self._fused.check_settings(settings)
                 group.update(settings)
-            self._fused._apply(list(map(gradients.get, group["params"])), step=self._step())
+            ordered = list(map(gradients.get, group["params"]))
+            apply_gradients(self._fused, StepInputs(ordered, step=self._step()))
         except Exception as error:  # a variable that was refused must not spoil later steps
             del group["params"][count:], group["param_names"][count:]
             rename_setting(error)
@@ -175,7 +182,7 @@ class Optimizer(Keeper):
         except (TypeError, ValueError) as error:
             rename_setting(error)
             raise
-        enlist(self)
+        register(self)
 
     def _slots_in_use(self) -> dict[str, str]:
         """The entries of `_slot_keys` that the settings call for."""
@@ -191,7 +198,7 @@ class Optimizer(Keeper):
     def _home(self, key: str) -> dict[Tensor, dict[str, Any]]:
         """The table, by variable, in which the slot with our name `key` is kept."""
         assert self._fused is not None
-        return self._fused._extras if key in EXTRAS else self._fused.state
+        return state_of(self._fused).extras if key in EXTRAS else self._fused.state
 
     def _kept(self, variable: Tensor) -> list[Tensor] | None:
         keys = self._slots_in_use().values()
@@ -210,8 +217,8 @@ class Optimizer(Keeper):
             elif key in state:
                 state[key].copy_(values[index])
             else:
-                state[key] = conformed_slot(values[index], variable, f"The restored {key!r}")
-        self._fused._stepper.forget()
+                state[key] = SlotSpec(key).conform(variable, values[index], f"The restored {key!r}")
+        forget_plan(self._fused)
 
     def _attach(self, variables: Iterable[Tensor]) -> None:
         """Take the slots that were restored before they existed."""

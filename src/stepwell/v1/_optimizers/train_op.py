@@ -18,7 +18,7 @@ from stepwell.dialects.choosing import TWML, marks_among, mixture
 from stepwell.dialects.decay_keys import decay_of
 from stepwell.dialects.reading import Mistake, Reading, ignored_note
 from stepwell.gradients import clip_by_global_norm
-from stepwell.optim._gradient import GradientReader, Noise
+from stepwell.optim._interface import GradientReader, Noise, state_of
 from stepwell.optim._sgd import Momentum
 from stepwell.v1._default_graph import LOSS_AVERAGE, default_graph
 from stepwell.v1._global_step import assert_global_step
@@ -150,7 +150,7 @@ class _TrainOp:
             self._optimizer._attach(self._variables)
             group["params"] += self._variables
             group["param_names"] += map(name_of, self._variables)
-        self._fused._counts.steps = integer("global_step", self._step)
+        state_of(self._fused).counts.steps = integer("global_step", self._step)
         self._optimizer.apply_gradients(pairs, self._step)
         self._gradients, self._last_rate = [gradient for gradient, _ in pairs], group["lr"]
         self._losses = {name: value.detach() for name, value in losses.items()}
@@ -193,12 +193,12 @@ class _TrainOp:
         """The fused step never stores what it adds noise to and clips, so that is done again."""
         if not self._gradients or (gradient := self._gradients[index]) is None:
             return b""
-        options, noise = self._fused._options, None
-        if scale := options["gradient_noise"]:
-            noise = Noise(scale, (options["seed"], self._fused._counts.steps - 1, index))
+        options, noise = state_of(self._fused).options, None
+        if scale := options.gradient_noise:
+            noise = Noise(scale, (options.seed, state_of(self._fused).counts.steps - 1, index))
         reader = GradientReader(self._variables[index], tag)
         values: Tensor | None = reader.prepare(gradient, all_rows=False, noise=noise).values
-        if (limit := options["clip_norm"]) is not None:
+        if (limit := options.clip_norm) is not None:
             (values,), _ = clip_by_global_norm([values], limit, use_norm=self._fused.grad_norm)
         return spread(tag, values)
 

@@ -13,17 +13,17 @@ from torch import Tensor
 
 from stepwell.checkpoint._tensorflow import RESERVED
 from stepwell.errors import CheckpointError
-from stepwell.optim._companions import (
+from stepwell.optim._named_slots import (
     OWNER,
+    DeferredRestore,
     Held,
-    Keeper,
-    Shelf,
+    SlotOwner,
     arrange,
-    companions_of,
-    keepers_within,
-    namesakes,
-    shelf_of,
-    shelve,
+    defer_restore,
+    deferred_restore_of,
+    named_slots_of,
+    owners_within,
+    same_name_owners,
 )
 from stepwell.v1._default_graph import LOSS_AVERAGE, default_graph
 from stepwell.v1._global_step import get_global_step, restore_step, step_to_save
@@ -41,7 +41,7 @@ STEP = "global_step"
 NOTES = f"{RESERVED}notes/"  # before the names of what TensorFlow does not save
 # TensorFlow puts the scope of the call to minimize() in front.
 _POWER = re.compile(rf"(?:(.*)/)?(beta[12]_power)(?:_(\d+))?({OWNER}|{EXACT_COUNT})?")
-_COUNTS = (OWNER, "/local_step")  # the companions that are one number, whatever the variable is
+_COUNTS = (OWNER, "/local_step")  # the slots that are one number, whatever the variable is
 _USUAL = re.compile(
     r"(Ada(m|mOpt|grad|gradDA|delta)|Momentum|RMSProp|Ftrl|ProximalAdagrad|LARSOptimizer"
     r"|ExponentialMovingAverage)(_\d+)?"
@@ -52,7 +52,7 @@ def values_to_save(saveables: Mapping[str, Saveable]) -> dict[str, Tensor]:
     for name, each in saveables.items():
         check_ready(name, each.tensor, saving=True)
     names = _first_names(saveables)
-    keepers = keepers_within(names.__contains__)
+    owners = owners_within(names.__contains__)
     values = {name: each.to_file() for name, each in saveables.items()}
 
     def add(name: str, source: Tensor, value: Tensor) -> None:
@@ -61,17 +61,21 @@ def values_to_save(saveables: Mapping[str, Saveable]) -> dict[str, Tensor]:
         values[name] = value
 
     for tensor, name in names.items():
-        for suffix, value in companions_of(tensor, keepers).items():
+        for suffix, value in named_slots_of(tensor, owners).items():
             converts = not suffix.endswith(_COUNTS)
             add(f"{name}/{suffix}", value, saveables[name].to_file(value) if converts else value)
-    adams = [each for each in keepers if isinstance(each, AdamLike)]
+    adams = [each for each in owners if isinstance(each, AdamLike)]
     held = [
         Held(adam, POWERS, powers, adams, notes)
         for adam in adams
         if adam._has_slots()
         for powers, notes in [adam._counters()]
     ]
-    restores = {shelf.common: None for each in names if (shelf := shelf_of(each)) and shelf.common}
+    restores = {
+        deferred.common: None
+        for each in names
+        if (deferred := deferred_restore_of(each)) and deferred.common
+    }
     values = default_graph().loss_averages | arrange(held, list(restores)) | values
     if (step := step_to_save()) is not None and step not in names:
         values.setdefault(STEP, step)
@@ -92,7 +96,7 @@ def restore_values(
     for name, each in saveables.items():
         check_ready(name, each.tensor, saving=False)
     names = _first_names(saveables)
-    keepers = keepers_within(names.__contains__)
+    owners = owners_within(names.__contains__)
     problems: list[str] = []
 
     @contextlib.contextmanager
@@ -119,14 +123,14 @@ def restore_values(
     for name, key in _counter_keys(keys).items():
         with noting(key):
             counters[name] = one_number(read(key), whole=name.endswith((OWNER, EXACT_COUNT)))
-    common = Shelf(counters, step=step or 0)
+    common = DeferredRestore(counters, step=step or 0)
     loss_averages = {}
     for key in keys:
         if key.endswith(LOSS_AVERAGE) and key not in saveables:
             with contextlib.suppress(ValueError):  # then it is something else of that name
                 loss_averages[key] = one_number(read(key))
 
-    slots = {slot for each in keepers for tensor in names for slot in each._kept(tensor) or ()}
+    slots = {slot for each in owners for tensor in names for slot in each._kept(tensor) or ()}
     # A weight that only borrows its average's value keeps what it has beside it.
     variables = {
         name: tensor
@@ -134,7 +138,7 @@ def restore_values(
         if tensor not in slots and not is_average_name(name, tensor)
     }
     waiting: dict[Tensor, dict[str, Tensor]] = {tensor: {} for tensor in variables.values()}
-    in_use = {name for each in keepers for name in each._slot_names()}
+    in_use = {name for each in owners for name in each._slot_names()}
     for (name, suffix), key in _companion_keys(keys, variables).items():
         value, found = read(key), waiting[variables[name]]
         # Anything else may be a variable that only shares the start of its name.
@@ -144,31 +148,31 @@ def restore_values(
                 found[suffix] = one_number(value, whole=True)
             else:
                 found[suffix] = saveables[name].from_file(value, reshape=reshape, is_slot=True)
-    shelves = {tensor: Shelf(found, common) for tensor, found in waiting.items()}
+    deferrals = {tensor: DeferredRestore(found, common) for tensor, found in waiting.items()}
 
-    given: dict[Keeper, dict[Tensor, list[Tensor] | None]] = {}
-    for keeper in keepers:
-        peers = namesakes(keeper, keepers)
-        for tensor in filter(shelves.__contains__, dict.fromkeys(keeper._known_variables())):
+    given: dict[SlotOwner, dict[Tensor, list[Tensor] | None]] = {}
+    for owner in owners:
+        peers = same_name_owners(owner, owners)
+        for tensor in filter(deferrals.__contains__, dict.fromkeys(owner._known_variables())):
             with noting(f"The state of {names[tensor]}"):
-                seat = shelves[tensor].find(keeper, keeper._slot_names(tensor), peers)
-                taken = shelves[tensor].take(keeper, seat) if seat else None
-                if taken or names.keys().isdisjoint(keeper._kept(tensor) or ()):
-                    given.setdefault(keeper, {})[tensor] = taken
+                found_at = deferrals[tensor].find(owner, owner._slot_names(tensor), peers)
+                taken = deferrals[tensor].take(owner, found_at) if found_at else None
+                if taken or names.keys().isdisjoint(owner._kept(tensor) or ()):
+                    given.setdefault(owner, {})[tensor] = taken
     if problems:
         raise CheckpointError("\n  ".join([f"{path} does not fit; nothing changed:", *problems]))
 
     for tensor, value in values.items():
         assign(tensor, value)
-    for tensor, shelf in shelves.items():
-        shelve(tensor, shelf)
-    for keeper, own in given.items():
+    for tensor, deferred in deferrals.items():
+        defer_restore(tensor, deferred)
+    for owner, own in given.items():
         for tensor, taken in own.items():
-            keeper._keep(tensor, taken)
-        if isinstance(keeper, AdamLike) and any(own.values()):
-            keeper._take_count(common, keepers)
-        elif isinstance(keeper, AdamLike) and not keeper._has_slots():
-            keeper._set_count([], None)
+            owner._keep(tensor, taken)
+        if isinstance(owner, AdamLike) and any(own.values()):
+            owner._take_count(common, owners)
+        elif isinstance(owner, AdamLike) and not owner._has_slots():
+            owner._set_count([], None)
     if step is not None:
         restore_step(step)
     if STEP in keys or loss_averages:

@@ -17,7 +17,7 @@ from stepwell.graph import _files, _from_torch, _trimming
 from stepwell.graph._resaving import RestorableRun
 from stepwell.graph._run import imported_graph
 from stepwell.graph._writing import own_copy
-from stepwell.optim._companions import keepers_within
+from stepwell.optim._named_slots import owners_within
 from stepwell.porting._layouts import Layout
 from stepwell.v1._default_graph import default_graph
 from stepwell.v1._global_step import step_to_save
@@ -95,7 +95,7 @@ class _RunSaver(ImportedSaver):
 
     def _values(self, saveables: dict[str, Saveable]) -> dict[str, Any]:
         tensors = {each.tensor for each in saveables.values()}
-        own = super()._values(saveables) if keepers_within(tensors.__contains__) else {}
+        own = super()._values(saveables) if owners_within(tensors.__contains__) else {}
         step = {} if (found := step_to_save()) is None else {STEP: found}
         return {**step, **self.run._values(own)}
 

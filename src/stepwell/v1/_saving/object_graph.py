@@ -24,7 +24,7 @@ from stepwell._variables import name_of
 from stepwell.checkpoint import _tree
 from stepwell.checkpoint._tensorflow import RESERVED
 from stepwell.formats.protos.trackable import OBJECT_GRAPH_KEY, VALUE_SUFFIX, TrackableObjectGraph
-from stepwell.optim._companions import namesakes
+from stepwell.optim._named_slots import same_name_owners
 from stepwell.porting._flow import CONVOLUTIONS
 from stepwell.porting._variables import _KINDS
 from stepwell.v1._optimizers.adam_opt import AdamOpt
@@ -158,7 +158,7 @@ def values_of(root: Any) -> dict[str, Any]:
 
     for optimizer in optimizers:
         node, own = nodes[number := numbers[id(optimizer)]], paths[number]
-        if len(namesakes(optimizer, optimizers)) == 1:
+        if len(same_name_owners(optimizer, optimizers)) == 1:
             optimizer._attach(saveables)  # what a Saver restored, and no step has used yet
         if isinstance(optimizer, AdamLike) and optimizer._has_slots():
             powers, notes = optimizer._counters()

@@ -14,7 +14,7 @@ from stepwell.distributed._launch.placement import trainers
 from stepwell.distributed._servers.replica import new_replica
 from stepwell.distributed._servers.server import server_at
 from stepwell.distributed._servers.service import JOB
-from stepwell.optim._companions import _keepers
+from stepwell.optim._named_slots import slot_owners
 from stepwell.v1._global_step import get_global_step
 from stepwell.v1._optimizers.base import Optimizer, Pair
 from stepwell.v1._optimizers.sync_replicas import SyncReplicasOptimizer, wrapper_of
@@ -136,7 +136,7 @@ def _only_optimizer(variables: list[Tensor]) -> Optimizer:
     covered = set(variables)
     found = [
         each
-        for each in list(_keepers)
+        for each in slot_owners()
         if isinstance(each, Optimizer)
         and (not (known := each._known_variables()) or not covered.isdisjoint(known))
     ]

@@ -14,7 +14,8 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from stepwell._variables import name_of
 from stepwell.errors import CheckpointError
-from stepwell.optim._companions import _keepers
+from stepwell.optim._interface import state_of
+from stepwell.optim._named_slots import slot_owners
 from stepwell.v1._optimizers.base import Optimizer
 from stepwell.v1._saving.saver import Saver
 
@@ -87,7 +88,7 @@ def stepped_since(before: dict[Optimizer, int]) -> list[Optimizer]:
 
 def steps_made() -> dict[Optimizer, int]:
     return {
-        each: each._fused._counts.steps
-        for each in list(_keepers)
+        each: state_of(each._fused).counts.steps
+        for each in slot_owners()
         if isinstance(each, Optimizer) and each._fused is not None
     }

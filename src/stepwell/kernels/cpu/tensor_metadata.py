@@ -1,7 +1,8 @@
 """Compiled code that reads the address and layout of every tensor in a list.
 
 From Python that costs about 1 µs a tensor, more than updating a small one. This asks the same
-questions through torch's stable C interface.
+questions through torch's stable C interface, and reads what that does not tell at offsets which
+are found by scanning a sample tensor's memory. If either fails, Python reads the layouts.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ from typing import Any
 import torch
 from llvmlite import ir
 
+from stepwell._compat.tensor_memory import TENSOR_BYTES, c_function, tensor_offsets
 from stepwell.kernels.cpu import compiler
 from stepwell.kernels.cpu.arithmetic import I8, I32, I64, POINTER, prefetch
 from stepwell.kernels.cpu.writer import Writer
@@ -23,7 +25,7 @@ from stepwell.kernels.job import ABSENT
 NONE = 0
 UNREAD = 2
 
-Surveyor = Callable[[list[Any], int, int, int], None]  # items, count, addresses, layouts
+Reader = Callable[[list[Any], int, int, int], None]  # items, count, addresses, layouts
 
 _QUESTIONS = {
     "data_ptr": I64,
@@ -38,27 +40,25 @@ _QUESTIONS = {
     "layout": I32,
 }
 _MIXER = 0x5851F42D4C957F2D
-_TENSOR_BYTES = 176  # of a C++ tensor, at least
 # A step pushes the tensors' objects out of the cache. Each leads to the next, so they are fetched
 # in turn, this many items ahead: the Python object, the C++ tensor, and its storage.
 _AHEAD = (12, 8, 4)
 
 
 @functools.cache
-def surveyor() -> Surveyor | None:
+def tensor_metadata_reader() -> Reader | None:
     """The compiled function, or None where torch's interface cannot be reached."""
     try:
-        library = ctypes.CDLL(torch._C.__file__)
-        facts = {name: _address(library[f"aoti_torch_get_{name}"]) for name in _QUESTIONS}
-        facts["element_size"] = _address(library.aoti_torch_dtype_element_size)
-        facts["strided"] = library.aoti_torch_layout_strided()
-        facts.update(_offsets())
+        facts = {name: _address(c_function(f"aoti_torch_get_{name}")) for name in _QUESTIONS}
+        facts["element_size"] = _address(c_function("aoti_torch_dtype_element_size"))
+        facts["strided"] = c_function("aoti_torch_layout_strided")()
+        facts.update(tensor_offsets())
     except (OSError, AttributeError, ValueError):
         return None
     facts["get_item"] = _address(ctypes.pythonapi.PyList_GetItem)
     facts.update(none=id(None), tensor=id(torch.Tensor), parameter=id(torch.nn.Parameter))
     # Addresses go in as data, so that the code is the same in every process and can be cached.
-    writer = _SurveyWriter(list(facts))
+    writer = _ReaderWriter(list(facts))
     writer.write()
     word = ctypes.c_ssize_t
     signature = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.py_object, word, word, word)
@@ -70,37 +70,17 @@ def _address(function: Any) -> int:
     return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
-def _offsets() -> dict[str, int]:
-    """Where things are that the interface does not tell, found by looking at a sample."""
-    probe = torch.empty(1, device="cpu")
-    in_python = _words(id(probe), torch._C.TensorBase.__basicsize__)
-    if in_python[1] != id(type(probe)):
-        raise ValueError("this Python lays its objects out differently")
-    plain, negated = (torch._C._dispatch_keys(t).raw_repr() for t in (probe, probe._neg_view()))
-    in_cpp = _words(probe._cdata, _TENSOR_BYTES)
-    return {
-        "handle_offset": 8 * in_python.index(probe._cdata),
-        "storage_word": in_cpp.index(probe.untyped_storage()._cdata),
-        "keys_word": in_cpp.index(plain),
-        "negation": plain ^ negated,
-    }
-
-
-def _words(address: int, size: int) -> list[int]:
-    return list((ctypes.c_size_t * (size // 8)).from_address(address))
-
-
-class _SurveyWriter(Writer):
+class _ReaderWriter(Writer):
     def __init__(self, facts: list[str]) -> None:
         super().__init__([POINTER, POINTER, I64, POINTER, POINTER])
         self._facts = {name: self.word(self.arguments[0], i) for i, name in enumerate(facts)}
         self._answer = self.builder.alloca(I64)
 
     def write(self) -> None:
-        self.loop(I64(0), self.arguments[2], 1, [], self._survey_item)
+        self.loop(I64(0), self.arguments[2], 1, [], self._read_item)
         self.builder.ret_void()
 
-    def _survey_item(self, index: Any, _: list[Any]) -> list[Any]:
+    def _read_item(self, index: Any, _: list[Any]) -> list[Any]:
         builder, facts = self.builder, self._facts
         _table, items, _count, addresses, layouts = self.arguments
         address, layout = self.at(addresses, index, I64), self.at(layouts, index, I64)
@@ -136,7 +116,7 @@ class _SurveyWriter(Writer):
                 with builder.if_then(self._is_tensor(item)):
                     tensor = self._cpp_tensor(item)
                     if depth == 1:
-                        self._prefetch(tensor, _TENSOR_BYTES)
+                        self._prefetch(tensor, TENSOR_BYTES)
                     else:
                         self._prefetch(self.pointer(tensor, facts["storage_word"]), 96)
 

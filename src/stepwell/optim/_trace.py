@@ -2,23 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import NamedTuple
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from stepwell.kernels import values
 from stepwell.kernels.program import Program, Sweep
 from stepwell.kernels.settings import Reads, Settings, Source
 from stepwell.kernels.values import Value, maximum, minimum, where
+from stepwell.optim._extras import AVERAGE, LAST_UPDATE, MASK
+from stepwell.optim._slots import CounterSpec, SlotSpec
 
 # The tensors of a job. Slots go by their own names, which cannot collide with these.
 WEIGHT = "<weight>"
 GRADIENT = "<gradient>"
-AVERAGE = "<average>"
-MASK = "<mask>"
-LAST_UPDATE = "<last update>"
-ORIGIN = "<origin>"  # where a parameter's random bits begin
+RNG_OFFSET = "<rng offset>"  # where a parameter's random bits begin
 STEP = "step"
-EXTRAS = (AVERAGE, MASK, LAST_UPDATE)  # kept apart from `optimizer.state`, which is all torch's
+
+# A trace's sources of settings: the parameter's group, the options, and `step_numbers`.
+GROUP, OPTIONS, STEP_NUMBERS = range(3)
+
+
+def step_numbers() -> dict[str, Any]:
+    """The numbers that are new in each step, for the stepper to fill in."""
+    return {
+        "unscale": None,  # what undoes GradScaler's scale
+        "step": None,  # `s.step`, where the parameter's own counter is not used
+        "steps_made": 1,  # not skipped, this one included
+        "device_scale": None,  # GradScaler's scale, if only a GPU knows it
+    }
 
 
 class Slots:
@@ -57,27 +69,32 @@ class Variant(NamedTuple):
     overrides: tuple[tuple[str, object], ...]
 
 
-class Recipe(NamedTuple):
+@dataclasses.dataclass(frozen=True, eq=False)
+class TracedStep:
+    """A rule inside its options, as passes over memory. It holds while `reads` does."""
+
     program: Program
     reads: Reads
-    slots: tuple[str, ...]  # the keys of a parameter's state, its counter included
+    slots: Mapping[str, SlotSpec]  # a parameter's state, its counter included
 
 
 def trace(
-    rule: Rule, group: Source, options: Source, variant: Variant, *, always_counts: bool
-) -> Recipe:
-    reads = Reads([group, options], in_float32=[0] if variant.in_float32 else [])
-    settings, option = Settings(reads, 0, dict(variant.overrides)), Settings(reads, 1)
+    rule: Rule, sources: Sequence[Source], variant: Variant, *, always_counts: bool
+) -> TracedStep:
+    reads = Reads(sources, in_float32=[GROUP] if variant.in_float32 else [])
+    settings = Settings(reads, GROUP, dict(variant.overrides))
+    option, now = Settings(reads, OPTIONS), Settings(reads, STEP_NUMBERS)
     weight = values.tensor(WEIGHT)
-    gradient, norm = _prepared_gradient(settings, option)
+    gradient, norm = _prepared_gradient(settings, option, now)
 
-    slots = Slots(values.counter(STEP) + 1 if option.step is None else option.step)
+    slots = Slots(values.counter(STEP) + 1 if now.step is None else now.step)
     result = _number(rule(weight, gradient, slots, settings), "A rule's result, the new weight,")
     stores = slots._written
     if unwritten := sorted(slots._read.keys() - stores.keys() - {STEP}):
         raise TypeError(f"The rule reads s.{unwritten[0]} but never assigns it. Is it misspelt?")
     counts = always_counts or STEP in slots._read
-    state_keys = (STEP, *stores) if counts else tuple(stores)
+    specs: dict[str, SlotSpec] = {STEP: CounterSpec(STEP)} if counts else {}
+    specs.update((name, SlotSpec(name, sources[OPTIONS]["state_dtype"])) for name in stores)
 
     narrow = sorted(stores) if option.state_dtype is not None else []
     sweeps = [Sweep(stores)]
@@ -89,25 +106,28 @@ def trace(
             if variant.by_rows:
                 sweeps.insert(0, Sweep({LAST_UPDATE: values.as_value(0)}))
     stores[WEIGHT] = result
-    _round_at_random(stores, [*narrow, WEIGHT] if option.stochastic_rounding else narrow, option)
+    narrow += [WEIGHT] if option.stochastic_rounding else []
+    _round_at_random(stores, narrow, option, now)
 
     if option.ema_decay is not None:
-        average_alone = {AVERAGE: _average(weight, option)}
+        average_alone = {AVERAGE: _average(weight, option, now)}
         if variant.by_rows:  # the average covers every row
             sweeps.append(Sweep(average_alone))
         else:
-            stores[AVERAGE] = _average(values.as_stored(stores[WEIGHT], WEIGHT), option)
+            stores[AVERAGE] = _average(values.as_stored(stores[WEIGHT], WEIGHT), option, now)
         sweeps.append(Sweep(average_alone, idle=True))
     if counts:
         sweeps.append(Sweep({STEP: values.tensor(STEP) + 1}))
     program = Program(sweeps, measure=norm, compact=GRADIENT if variant.by_rows else None)
-    return Recipe(program, reads, state_keys)
+    return TracedStep(program, reads, specs)
 
 
-def _prepared_gradient(settings: Settings, option: Settings) -> tuple[Value, Value | None]:
+def _prepared_gradient(
+    settings: Settings, option: Settings, now: Settings
+) -> tuple[Value, Value | None]:
     """The gradient that the rule gets, and its global norm before clipping if one is needed."""
     gradient = values.tensor(GRADIENT)
-    for factor in (option.unscale, getattr(settings, "grad_multiplier", None)):
+    for factor in (now.unscale, getattr(settings, "grad_multiplier", None)):
         if factor is not None:
             gradient = gradient * factor
     norm = None
@@ -145,19 +165,21 @@ def _limited(update: Value, option: Settings, *, masked: bool) -> Value:
     return update
 
 
-def _round_at_random(stores: dict[str, Value], names: list[str], option: Settings) -> None:
+def _round_at_random(
+    stores: dict[str, Value], names: list[str], option: Settings, now: Settings
+) -> None:
     for position, name in enumerate(names):
         draw, half = divmod(position, 2)
         # Not the parameter's own counter: some rules keep none, and a float32 one stops at 2**24.
-        step = option.averaged_steps
-        bits = values.random_bits(option.rounding_seed, step, values.counter(ORIGIN), draw)
+        step = now.steps_made
+        bits = values.random_bits(option.rounding_seed, step, values.counter(RNG_OFFSET), draw)
         stores[name] = values.rounded(stores[name], name, bits, half)
 
 
-def _average(weight: Value, option: Settings) -> Value:
+def _average(weight: Value, option: Settings, now: Settings) -> Value:
     decay: Value = option.ema_decay
     if option.ema_warmup:
-        decay = minimum(decay, (1 + option.averaged_steps) / (10 + option.averaged_steps))
+        decay = minimum(decay, (1 + now.steps_made) / (10 + now.steps_made))
     average = values.tensor(AVERAGE)
     return average + (weight - average) * (1 - decay)
 

@@ -8,13 +8,13 @@ import numpy as np
 from torch import Tensor
 
 from stepwell.kernels import layout
-from stepwell.kernels.cpu.surveyor import NONE, UNREAD, surveyor
+from stepwell.kernels.cpu.tensor_metadata import NONE, UNREAD, tensor_metadata_reader
 from stepwell.kernels.job import ABSENT
 
-__all__ = ["NONE", "Survey"]
+__all__ = ["NONE", "LayoutGuard"]
 
 
-class Survey:
+class LayoutGuard:
     """Fills `addresses` and `layouts` for a list of tensors, any of which may be None.
 
     A layout is a hash of all that decides which memory a tensor covers from its address on.
@@ -23,11 +23,11 @@ class Survey:
     def __init__(self, addresses: np.ndarray) -> None:
         self.addresses = addresses
         self.layouts = np.zeros_like(addresses)
-        self._compiled = surveyor()
+        self._compiled = tensor_metadata_reader()
         self._arguments = len(addresses), addresses.ctypes.data, self.layouts.ctypes.data
         self._last_read_whole = b""
 
-    def take(self, tensors: list[Any]) -> bytes:
+    def read(self, tensors: list[Any]) -> bytes:
         """Return the layouts, in a form that is quick to compare."""
         assert len(tensors) == len(self.addresses)
         if self._compiled is None:

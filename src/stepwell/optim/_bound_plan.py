@@ -1,0 +1,187 @@
+"""Binds an optimizer's tensors to a kernel plan, and notices when that plan no longer fits.
+
+Users may replace or reshape any tensor, group or state entry between two steps. So each step
+gathers them all afresh and compares, and nothing here is trusted because it was true last time.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from itertools import compress
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.autograd.graph import increment_version
+
+from stepwell.kernels.cuda.abi import DeviceScalar, DeviceScalars
+from stepwell.kernels.cuda.plan import DevicePlan, fits_one_device
+from stepwell.kernels.job import Control, Executor, Job
+from stepwell.kernels.layout_guard import NONE, LayoutGuard
+from stepwell.kernels.plan import Plan
+from stepwell.optim import _tensors
+from stepwell.optim._extras import AVERAGE
+from stepwell.optim._gradient import GradientReader, Kind, Noise, Prepared
+from stepwell.optim._operands import PersistentOperands
+from stepwell.optim._state import Gradients
+from stepwell.optim._trace import GRADIENT, STEP_NUMBERS, TracedStep
+from stepwell.optim._tracer import Tracer
+from stepwell.optim._view import OptimizerView, members_of
+
+# The numbers that a GPU completes, from GradScaler's scale and its own count of skipped steps.
+_COMPLETED_ON_DEVICE = {
+    "unscale": DeviceScalar.OVER_SCALE,
+    "step": DeviceScalar.LESS_SKIPS,
+    "steps_made": DeviceScalar.LESS_SKIPS,
+}
+
+
+class BoundPlan:
+    """A kernel plan, with what it assumes of the optimizer.
+
+    Its operands are the persistent ones, a gradient for each parameter, and sparse gradients' rows.
+    """
+
+    def __init__(
+        self,
+        view: OptimizerView,
+        gradients: Gradients,
+        numbers: Mapping[str, Any],
+        previous: BoundPlan | None,
+    ) -> None:
+        """`numbers` is as from `step_numbers`, and the caller updates it before each step."""
+        members = self._members = list(members_of(view.groups))
+        params = self._params = [member.param for member in members]
+        self._step_numbers = numbers
+        samples = self._sample_gradients(view, gradients, previous)
+        self._kinds: dict[int, Kind] = {index: sample.kind for index, sample in samples.items()}
+
+        tracer = Tracer(view, numbers)
+        traces = {i: tracer.trace(members[i], by_rows=k.by_rows) for i, k in self._kinds.items()}
+        self._traces = list(dict.fromkeys(traces.values()))  # each has a row of settings
+        settings_rows = {traced: row for row, traced in enumerate(self._traces)}
+        self._persistent = persistent = PersistentOperands(view, members, traces)
+
+        by_rows = [index for index, kind in self._kinds.items() if kind.by_rows]
+        self._rows_at = {i: persistent.count + len(params) + n for n, i in enumerate(by_rows)}
+        operands = persistent.gather(view, params) or []
+        operands += [None] * (len(params) + len(by_rows))
+        stand_ins, jobs = operands.copy(), {}
+        for index, traced in traces.items():
+            gate = persistent.count + index
+            stand_ins[gate] = samples[index].values
+            positions = {**persistent.positions[index], GRADIENT: gate}
+            rows, shards = self._rows_at.get(index, 0), _tensors.shard_groups(params[index])
+            jobs[index] = Job(traced.program, positions, gate, settings_rows[traced], rows, shards)
+        self.is_sharded = any(job.shared_with for job in jobs.values())
+        self.executor = self._executor(jobs, stand_ins)
+        self.device: torch.device | None = self.executor.device
+        self._settings: list[list[float] | None] = [None] * len(self._traces)  # as last written
+
+        self._guard = LayoutGuard(self.executor.addresses)
+        self._guard.read(operands)
+        # For a gradient, the last layout that was found fit to use as it came.
+        self._fit_layouts = self._guard.layouts.copy()
+        self._last_fit = b""
+        self._has_gradient: list[bool] = []
+
+    def operands(
+        self, view: OptimizerView, params: list[Tensor], gradients: Gradients
+    ) -> list[Any] | None:
+        """The plan's operands, with its tables brought up to date; None if it no longer fits."""
+        operands = self._persistent.gather(view, params)
+        if operands is None:
+            return None
+        for row, traced in enumerate(self._traces):
+            numbers = traced.reads.numbers()
+            if numbers is None:
+                return None
+            if numbers != self._settings[row]:
+                self.executor.settings[row, : len(numbers)] = self._settings[row] = numbers
+        operands += gradients
+        operands += [None] * len(self._rows_at)
+        layouts = self._guard.read(operands)
+        if layouts == self._last_fit:
+            return operands
+
+        self._last_fit = b""
+        found, first = self._guard.layouts, self._persistent.count
+        changed = found != self._fit_layouts
+        if changed[:first].any():
+            return None
+        present = found[first : first + len(params)] != NONE
+        self._has_gradient = present.tolist()
+        if not self._persistent.wrapped:
+            present &= changed[first : first + len(params)]
+        as_given = True
+        for index in np.flatnonzero(present).tolist():
+            if index not in self._kinds:
+                return None
+            prepared = self._prepare(view, index, gradients[index])
+            if prepared.kind != self._kinds[index]:
+                return None
+            operands[first + index] = prepared.values
+            if prepared.rows is not None:
+                operands[self._rows_at[index]] = prepared.rows
+            if prepared.values is gradients[index] and self._kinds[index].plain:
+                self._fit_layouts[first + index] = found[first + index]
+            else:
+                as_given = False
+        if as_given:
+            self._last_fit = layouts
+        else:
+            self._guard.read(operands)
+        return operands
+
+    def run(self, operands: list[Any], control: Control) -> float | Tensor | None:
+        """Make the step, or queue it. Return the global norm, if a program takes one."""
+        # Raw writes bypass autograd, which must still catch a backward pass over changed weights.
+        # This comes first, while the tensors' objects are still in the cache.
+        increment_version(list(compress(self._params, self._has_gradient)))
+        return self.executor.run(operands, control)
+
+    def _sample_gradients(
+        self, view: OptimizerView, gradients: Gradients, previous: BoundPlan | None
+    ) -> dict[int, Prepared]:
+        """A gradient to plan with for each parameter that gets a job, by the parameter's index."""
+        # A parameter keeps its job through steps without a gradient, so gaps cost no new plan.
+        known: dict[int, Kind | None] = {
+            id(param): None for param, extras in view.state.extras.items() if AVERAGE in extras
+        }
+        if previous is not None:
+            known.update((id(previous._params[i]), kind) for i, kind in previous._kinds.items())
+        self._readers: dict[int, GradientReader] = {}
+        samples = {}
+        for index, (member, gradient) in enumerate(zip(self._members, gradients, strict=True)):
+            if gradient is not None or id(member.param) in known:
+                _tensors.check_parameter(member.param, member.label)
+                reader = self._readers[index] = GradientReader(member.param, member.label)
+                if gradient is None:
+                    samples[index] = reader.stand_in(known[id(member.param)])
+                else:
+                    samples[index] = self._prepare(view, index, gradient)
+        return samples
+
+    def _executor(self, jobs: Mapping[int, Job], operands: list[Any]) -> Executor:
+        lengths = [len(traced.reads.numbers() or ()) for traced in self._traces]
+        if not fits_one_device(list(jobs.values()), operands):
+            return Plan(list(jobs.values()), operands, lengths)
+        scalars = {row: _device_scalars(traced) for row, traced in enumerate(self._traces)}
+        return DevicePlan(jobs, len(self._params), operands, lengths, scalars)
+
+    def _prepare(self, view: OptimizerView, index: int, gradient: Any) -> Prepared:
+        options, noise = view.state.options, None
+        if options.gradient_noise:  # which is added before the gradient is unscaled
+            unscale = self._step_numbers["unscale"] or 1
+            if (scale := self._step_numbers["device_scale"]) is not None:
+                unscale = scale.double().reciprocal()
+            key = options.seed, view.state.counts.steps, index
+            noise = Noise(options.gradient_noise / unscale, key)
+        all_rows = view.update_rule.moves_all_rows(self._members[index].group)
+        return self._readers[index].prepare(gradient, all_rows=all_rows, noise=noise)
+
+
+def _device_scalars(traced: TracedStep) -> DeviceScalars:
+    names = traced.reads.names(STEP_NUMBERS)
+    return tuple((position, _COMPLETED_ON_DEVICE[name]) for position, name in names.items())

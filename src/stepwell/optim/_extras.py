@@ -1,0 +1,45 @@
+"""The tensors that options add to a parameter: its average, its mask and its last update."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stepwell._compat.dtensor import is_distributed
+from stepwell.optim._slots import SlotSpec
+from stepwell.optim._tensors import check_memory
+
+# Their keys in `OptimizerState.extras` and in a program, where no slot's name can collide.
+AVERAGE = "<average>"
+MASK = "<mask>"
+LAST_UPDATE = "<last update>"
+EXTRAS = {name: SlotSpec(name) for name in (AVERAGE, MASK, LAST_UPDATE)}
+
+
+def checked_mask(mask: Any, param: Tensor, name: str) -> Tensor:
+    try:
+        values = mask
+        if not isinstance(mask, Tensor):
+            values = torch.tensor(mask, dtype=torch.float64, device="cpu")
+    except (TypeError, ValueError, RuntimeError):
+        raise TypeError(f"The mask of {name} must be a tensor or an array, got {mask!r}") from None
+    if values.shape != param.shape:
+        raise ValueError(
+            f"The mask of {name} has shape {tuple(values.shape)}, but must have the parameter's, "
+            f"{tuple(param.shape)}"
+        )
+    check_memory(values, f"the mask of {name}")
+    values = values.to_dense() if values.layout != torch.strided else values
+    if values.is_complex() or not values.isfinite().all():
+        raise ValueError(f"The mask of {name} must hold finite real numbers")
+    with torch.inference_mode(False):
+        if is_distributed(param) and not is_distributed(values):
+            from torch.distributed.tensor import distribute_tensor
+
+            sharded: Any = param
+            mesh, placements = sharded.device_mesh, sharded.placements
+            values = distribute_tensor(values, mesh, placements, src_data_rank=None)
+        # A complex weight's two parts are updated apart, and each needs the mask.
+        return EXTRAS[MASK].create(param, values * (1 + 1j) if param.is_complex() else values)

@@ -1,0 +1,98 @@
+"""The one way in for other packages: an optimizer's own state, and steps with given gradients.
+
+Nothing outside `optim` reads a `FusedOptimizer`'s private attributes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any, overload
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from stepwell.optim._base import FusedOptimizer
+from stepwell.optim._counts import Counts
+from stepwell.optim._extras import AVERAGE, EXTRAS, LAST_UPDATE, checked_mask
+from stepwell.optim._gradient import GradientReader, Noise
+from stepwell.optim._options import FusedOptions, Options
+from stepwell.optim._rates import Group
+from stepwell.optim._slots import SlotSpec
+from stepwell.optim._state import Gradients, OptimizerState, StepInputs
+from stepwell.optim._state_dict import KEY
+from stepwell.optim._tensors import unwrap
+from stepwell.optim._trace import STEP
+from stepwell.optim._tracer import Tracer
+from stepwell.optim._view import members_of, parameters_in
+
+__all__ = [
+    "AVERAGE",
+    "EXTRAS",
+    "KEY",
+    "LAST_UPDATE",
+    "STEP",
+    "Counts",
+    "FusedOptions",
+    "GradientReader",
+    "Gradients",
+    "Group",
+    "Noise",
+    "OptimizerState",
+    "Options",
+    "SlotSpec",
+    "StepInputs",
+    "apply_gradients",
+    "backends_of",
+    "checked_mask",
+    "forget_plan",
+    "members_of",
+    "option_of",
+    "parameters_in",
+    "raw_weights_of",
+    "state_of",
+    "unwrap",
+    "updates_rows_apart",
+]
+
+
+@overload
+def state_of(optimizer: FusedOptimizer) -> OptimizerState: ...
+@overload
+def state_of(optimizer: object) -> OptimizerState | None: ...
+def state_of(optimizer: object) -> OptimizerState | None:
+    """The optimizer's options, counts, rates and extras, or None if it is not one of ours."""
+    return getattr(optimizer, "_fused_state", None)
+
+
+def option_of(optimizer: object, name: str) -> Any:
+    """One of the `FusedOptions`, or None for an optimizer that is not ours."""
+    state = state_of(optimizer)
+    return None if state is None else getattr(state.options, name)
+
+
+def raw_weights_of(optimizers: Iterable[Optimizer]) -> dict[Tensor, Tensor]:
+    """What training goes on from, for each tensor that `averaged()` has replaced for now."""
+    states = filter(None, map(state_of, optimizers))
+    return {tensor: raw for state in states for tensor, raw in (state.raw_weights or {}).items()}
+
+
+def apply_gradients(optimizer: FusedOptimizer, inputs: StepInputs) -> None:
+    """Make a step from `inputs` and not from `.grad`, without the step hooks."""
+    optimizer._apply(parameters_in(optimizer.param_groups), inputs)
+
+
+def forget_plan(optimizer: FusedOptimizer) -> None:
+    """Call this after adding or removing an entry of `OptimizerState.extras`."""
+    optimizer._stepper.forget()
+
+
+def updates_rows_apart(optimizer: FusedOptimizer, index: int) -> bool:
+    """Whether no row of this parameter needs another for its update, as in LARS it does."""
+    member = list(members_of(optimizer.param_groups))[index]
+    return Tracer(optimizer._view()).trace(member, by_rows=True).program.norm_columns == 1
+
+
+def backends_of(optimizer: FusedOptimizer) -> set[str]:
+    """The names of the back ends that ran the optimizer's last step."""
+    plan = optimizer._stepper.plan
+    return set() if plan is None else plan.executor.backends

@@ -1,0 +1,99 @@
+"""The operands that stay from step to step: parameters, their slots, and our extras."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from operator import is_, itemgetter
+from typing import Any
+
+from torch import Tensor
+
+from stepwell.optim import _tensors
+from stepwell.optim._extras import AVERAGE, EXTRAS
+from stepwell.optim._slots import new_rng_offset
+from stepwell.optim._trace import GRADIENT, RNG_OFFSET, WEIGHT, TracedStep
+from stepwell.optim._view import Member, OptimizerView
+
+
+class PersistentOperands:
+    """Lists the tensors in a fixed order, looked up afresh each time: users may replace any."""
+
+    def __init__(
+        self, view: OptimizerView, members: Sequence[Member], traces: Mapping[int, TracedStep]
+    ) -> None:
+        """Make what `traces` need. They, and `positions`, go by an index in `members`."""
+        homes = {
+            index: _prepared(view, index, members[index], traced)
+            for index, traced in traces.items()
+        }
+        params = self._params = [member.param for member in members]
+        self._structure = _structure(view, params)
+        self.wrapped = any(map(_tensors.is_wrapped, params))
+        self.positions = {index: {WEIGHT: index} for index in traces}
+        self.count = len(params)
+
+        owners: dict[str, list[int]] = defaultdict(list)
+        for index, traced in traces.items():
+            for key in traced.program.tensors:
+                if key not in (WEIGHT, GRADIENT):
+                    owners[key].append(index)
+        self._columns: list[tuple[Callable[[Any], Tensor], list[dict[str, Any]]]] = []
+        for key, indices in owners.items():
+            self._columns.append((itemgetter(key), [homes[index][key] for index in indices]))
+            for index in indices:
+                self.positions[index][key] = self.count
+                self.count += 1
+
+    def gather(self, view: OptimizerView, params: list[Tensor]) -> list[Any] | None:
+        """The tensors as they are now, or None if groups or state were rearranged."""
+        objects, sizes = _structure(view, params)
+        if sizes != self._structure[1] or not all(map(is_, objects, self._structure[0])):
+            return None
+        tensors = self._params.copy()
+        try:
+            for pick, tables in self._columns:
+                tensors += map(pick, tables)
+        except KeyError:
+            return None
+        return list(map(_tensors.unwrap, tensors)) if self.wrapped else tensors
+
+
+def prepare_slots(view: OptimizerView, member: Member, traced: TracedStep) -> None:
+    """Create the slots that a step needs, and make those that exist fit the parameter."""
+    param = member.param
+    for key, spec in traced.slots.items():
+        slots, what = view.slots[param], f"{key!r} of {member.label}"
+        if slots.get(key) is None:
+            value = view.update_rule.initial_slot(key, param, member.group)
+            slots[key] = spec.create(param, value, what)
+        else:
+            slots[key] = spec.conform(param, slots[key], what)
+
+
+def _prepared(
+    view: OptimizerView, index: int, member: Member, traced: TracedStep
+) -> dict[str, dict[str, Any]]:
+    """Make all of a parameter's tensors ready, and return the dict in which each is kept."""
+    param, state, needed = member.param, view.state, traced.program.tensors
+    prepare_slots(view, member, traced)
+    homes = dict.fromkeys(traced.slots, view.slots[param])
+    for key, spec in EXTRAS.items():
+        if key in needed:
+            extras = homes[key] = state.extras.setdefault(param, {})
+            if key in extras:
+                what = f"The {key.strip('<>')} of {member.label}"
+                extras[key] = spec.conform(param, extras[key], what)
+            else:
+                extras[key] = spec.create(param, param if key == AVERAGE else 0.0)
+    if RNG_OFFSET in needed:
+        place = (index,) if state.rng_offsets is None else state.rng_offsets[index]
+        homes[RNG_OFFSET] = {RNG_OFFSET: new_rng_offset(param, *place)}
+    return homes
+
+
+def _structure(view: OptimizerView, params: list[Tensor]) -> tuple[list[Any], list[int]]:
+    """The objects that say who owns which state and settings, and how many there are of each."""
+    groups, slots = view.groups, view.slots
+    sizes = [len(slots), *(len(group["params"]) for group in groups)]
+    return [*groups, *params, *slots, *slots.values()], sizes

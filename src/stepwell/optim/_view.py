@@ -1,0 +1,54 @@
+"""An optimizer as its stepper and its loader see it, so that neither imports its class."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from torch import Tensor
+
+from stepwell.optim._rates import Group
+from stepwell.optim._state import OptimizerState, TensorTable
+from stepwell.optim._trace import Rule
+
+
+class UpdateRule(NamedTuple):
+    """What a subclass of `FusedOptimizer` defines. See the methods of the same names there."""
+
+    rule: Rule
+    initial_slot: Callable[[str, Tensor, Group], Tensor | float]
+    check_group: Callable[[Group], None]
+    overrides: Callable[[str | None], dict[str, object]]
+    moves_all_rows: Callable[[Group], bool]
+    always_counts: bool
+
+
+class Member(NamedTuple):
+    """A parameter, with its place in the optimizer."""
+
+    param: Tensor
+    group: Group
+    name: str | None  # if it came from `named_parameters()`
+    label: str  # how messages refer to it
+
+
+class OptimizerView(NamedTuple):
+    """Made for each use and never kept, since users may replace the groups or the slots."""
+
+    groups: list[Group]
+    slots: TensorTable  # torch's `optimizer.state`
+    state: OptimizerState
+    update_rule: UpdateRule
+
+
+def parameters_in(groups: list[Group]) -> list[Tensor]:
+    return [param for group in groups for param in group["params"]]
+
+
+def members_of(groups: list[Group]) -> Iterator[Member]:
+    for index, group in enumerate(groups):
+        names = group.get("param_names", ())
+        for position, param in enumerate(group["params"]):
+            name = names[position] if position < len(names) else None
+            label = f"{position} of group {index}" if name is None else repr(name)
+            yield Member(param, group, name, f"parameter {label}")
