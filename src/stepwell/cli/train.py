@@ -58,8 +58,8 @@ def train(
         raise click.UsageError("--restarts goes with --workers.")
     from stepwell.jobs import _workers
     from stepwell.jobs._job import opened
+    from stepwell.jobs._logging import muted
     from stepwell.jobs._run import Run
-    from stepwell.jobs._telling import muted
 
     with errors_shown_once(), plain_messages():
         role = _workers.from_environment()

@@ -16,8 +16,8 @@ from stepwell.data import FixedLen, TFRecordDataset, VarLen
 from stepwell.data._records._files import find_files
 from stepwell.errors import SettingsError
 from stepwell.jobs import _code, _returned, _schema
+from stepwell.jobs._logging import log_line
 from stepwell.jobs._problems import Problems, below, hint
-from stepwell.jobs._telling import tell
 
 _FOR_FILES = ("features", "on_damage", "shuffle_buffer")
 _FOR_DATASETS = ("batch_size", "shuffle", "drop_last", "workers")
@@ -39,7 +39,7 @@ def for_evaluation(training: Mapping[str, Any], own: Mapping[str, Any]) -> dict[
 
 
 @dataclasses.dataclass
-class Plan:
+class DataConfig:
     settings: _schema.Data
     key: str
     training: bool
@@ -76,7 +76,9 @@ class Plan:
             for name in _changed(settings, _FOR_DATASETS) if self.training else ():
                 cause = f"this has no effect, since {settings.function} makes the batches itself"
                 if older := problems.written_as.get(below(self.key, name)):
-                    tell(f"{older}: {cause}")  # no mistake, as its file may serve other programs
+                    log_line(
+                        f"{older}: {cause}"
+                    )  # no mistake, as its file may serve other programs
                     settings.batch_size = None
                 else:
                     problems.add(below(self.key, name), cause)
@@ -126,7 +128,9 @@ class Plan:
         return (*(given if inputs or len(given) == 1 else [rest]), batch[target])
 
 
-def plan(settings: _schema.Data, key: str, problems: Problems, *, training: bool) -> Plan:
+def configure(
+    settings: _schema.Data, key: str, problems: Problems, *, training: bool
+) -> DataConfig:
     function = transform = None
     features: Any = settings.features
     if (settings.function is None) == (settings.files is None):
@@ -158,7 +162,7 @@ def plan(settings: _schema.Data, key: str, problems: Problems, *, training: bool
     if settings.transform is not None:
         place = below(key, "transform")
         transform = _code.with_arguments(settings.transform, place, problems, takes=("batch",))
-    return Plan(settings, key, training, function, features, transform)
+    return DataConfig(settings, key, training, function, features, transform)
 
 
 def _specs(

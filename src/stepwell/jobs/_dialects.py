@@ -13,9 +13,9 @@ from typing import Any
 from stepwell.dialects.choosing import DIALECTS, MODEL_SETTINGS, Dialect, marks_among, mixture
 from stepwell.dialects.model_settings import BATCH_SIZES, is_shifted
 from stepwell.dialects.reading import Reading, ignored_note, optimizer_named
+from stepwell.jobs._logging import log_line
 from stepwell.jobs._problems import Problems, key_hint
 from stepwell.jobs._schema import Settings
-from stepwell.jobs._telling import tell
 
 Table = dict[str, Any]
 
@@ -103,7 +103,7 @@ class OlderKeys:
         is_older = self._settle_optimizer(table, dialect, home)
         reading = dialect.read(self._values)
         if is_older and reading.remark:
-            tell(f"{self._origins['optimizer']}: {reading.remark}")
+            log_line(f"{self._origins['optimizer']}: {reading.remark}")
         has_schedule = self._make_way_for_schedule(table, dialect, reading, is_older)
         # A native job that gets one older key later on is not short of the others.
         is_whole = is_older or self._rank(table, "optimizer.name") >= self._layers.index(home)
@@ -208,4 +208,4 @@ class OlderKeys:
             own = [key for key in self._values if self._origins[key] == origin]
             keys = self._foreign.get(origin, own)
             if ignored := [key for key in keys if key in unused or key not in self._origins]:
-                tell(f"{origin}: {ignored_note(ignored, dialect.keys - self._values.keys())}")
+                log_line(f"{origin}: {ignored_note(ignored, dialect.keys - self._values.keys())}")

@@ -16,11 +16,11 @@ from stepwell.checkpoint import _modules, checkpoints_iterator
 from stepwell.errors import CheckpointError, SettingsError
 from stepwell.jobs import _record
 from stepwell.jobs._job import Job, opened
+from stepwell.jobs._logging import log_line
 from stepwell.jobs._run import RESULT, Run
 from stepwell.jobs._source import Source
 from stepwell.jobs._weights import Weights, read_weights
 from stepwell.porting._warm_start import init_from_checkpoint
-from stepwell.session.hooks.logging import tell
 
 _LOOK_SECONDS = 0.25
 
@@ -80,7 +80,7 @@ def is_finished(source: Source) -> bool:
 
 def _metrics(run: Run, weights: Weights) -> dict[str, float]:
     if weights.values is None:
-        tell(str(init_from_checkpoint(weights.path, run.model, averaged=weights.averaged)))
+        log_line(str(init_from_checkpoint(weights.path, run.model, averaged=weights.averaged)))
     else:
         _modules.load_module(run.model, weights.values)
     run.instances.load_state_dict(weights.buffers or {})
@@ -123,4 +123,6 @@ def _compare(job: Job, source: Source, sections: Sequence[str], outcome: str) ->
         }
         differing = [s for s in sections if s not in overridden and now[s] != saved.settings.get(s)]
         if differing:
-            tell(f"The run had other {', '.join(differing)} settings than {job.path}. {outcome}")
+            log_line(
+                f"The run had other {', '.join(differing)} settings than {job.path}. {outcome}"
+            )

@@ -22,14 +22,14 @@ from stepwell.graph._subgraph import Subgraph
 from stepwell.graph._training import recover
 from stepwell.graph._training._optimizers import Recovered
 from stepwell.jobs import _schema
+from stepwell.jobs._logging import log_line
 from stepwell.jobs._problems import Problems, hint
 from stepwell.jobs._scoring import Batch, Measure
-from stepwell.jobs._telling import tell
 from stepwell.jobs._values import is_valid, typed
 
 
 @dataclasses.dataclass
-class Plan:
+class GraphConfig:
     settings: _schema.Graph
     run: graph.Run
     sources: dict[str, str | int]  # each input, with the feature or the part of a batch for it
@@ -92,27 +92,27 @@ class Plan:
 
 
 class GraphBatch(Batch):
-    def __init__(self, plan: Plan, model: Module, values: Any) -> None:
+    def __init__(self, config: GraphConfig, model: Module, values: Any) -> None:
         super().__init__(model, values)
-        self._plan = plan
+        self._config = config
 
     @functools.cached_property
     def fetched(self) -> list[Any]:
-        plan, feed = self._plan, self._plan.feed(self.values, training=self.model.training)
+        config, feed = self._config, self._config.feed(self.values, training=self.model.training)
         try:
             results = self.model(*feed)
         except (TypeError, ValueError) as error:  # a value that does not fit its input
             raise SettingsError(f"model.inputs: {error}") from None
-        return list(results) if len(plan.outputs) > 1 else [results]
+        return list(results) if len(config.outputs) > 1 else [results]
 
     @property
     def loss(self) -> Any:
         """TensorFlow's gradients are those of the sum of all elements."""
-        return sum(each.sum() for each in self.fetched[: len(self._plan.settings.loss or ())])
+        return sum(each.sum() for each in self.fetched[: len(self._config.settings.loss or ())])
 
     @functools.cached_property
     def output_and_target(self) -> tuple[Any, Any]:
-        source: str | int | None = self._plan.target if isinstance(self.values, Mapping) else -1
+        source: str | int | None = self._config.target if isinstance(self.values, Mapping) else -1
         if source is None:
             names = ", ".join(map(str, self.values))
             raise SettingsError(
@@ -130,7 +130,9 @@ class GraphLoss(Measure):
 LOSS = GraphLoss("loss", lambda: None, takes_model=False)
 
 
-def plan(settings: _schema.Graph, whole: _schema.Settings, problems: Problems) -> Plan | None:
+def configure(
+    settings: _schema.Graph, whole: _schema.Settings, problems: Problems
+) -> GraphConfig | None:
     before, run = len(problems), None
     with problems.catching("model.graph"), torch.random.fork_rng([]), told():
         torch.manual_seed(whole.seed % 2**64 if is_valid(whole.seed) else 0)  # for initializers
@@ -148,7 +150,7 @@ def plan(settings: _schema.Graph, whole: _schema.Settings, problems: Problems) -
         with problems.catching("model.inputs"):
             resolve(imported_graph(run).graph, name)
     _check_constants(settings, run, sources, problems)
-    made = Plan(settings, run, sources, whole.data.target if is_valid(whole.data) else None)
+    made = GraphConfig(settings, run, sources, whole.data.target if is_valid(whole.data) else None)
     _check_outputs(made, whole.loss is None, problems)
     if len(problems) == before:
         _check_complete(made, problems)
@@ -161,10 +163,10 @@ def told(*, quietly: bool = False) -> Iterator[None]:
     with warnings.catch_warnings(record=True, action="always") as caught:
         yield
     for warning in () if quietly else caught:
-        tell(str(warning.message))
+        log_line(str(warning.message))
 
 
-def _check_outputs(made: Plan, takes_graphs_loss: bool, problems: Problems) -> None:
+def _check_outputs(made: GraphConfig, takes_graphs_loss: bool, problems: Problems) -> None:
     settings = made.settings
     if not takes_graphs_loss and settings.loss:
         problems.add("loss", "this and model.loss set the same thing. Keep one of them.")
@@ -202,7 +204,7 @@ def _check_constants(
                     prepared(value, wanted, torch.device("cpu"), torch.float32)
 
 
-def _check_complete(made: Plan, problems: Problems) -> None:
+def _check_complete(made: GraphConfig, problems: Problems) -> None:
     run = made.run
     fed = [
         resolve(imported_graph(run).graph, name)

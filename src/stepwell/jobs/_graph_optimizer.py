@@ -20,14 +20,14 @@ _OWN_KEYS = ("name", "groups", "masks")
 
 
 @dataclasses.dataclass
-class Plan(_optimizer.Plan):
-    graph: _graph.Plan
+class GraphOptimizerConfig(_optimizer.OptimizerConfig):
+    graph: _graph.GraphConfig
     name: str  # in the graph
     keeps_rate: bool
 
     def build(
         self, model: Module, rate_for: Callable[[float], Rate], problems: Problems, step: int
-    ) -> tuple[Optimizer, _optimizer.Upkeep] | None:
+    ) -> tuple[Optimizer, _optimizer.ApplyJobSettings] | None:
         before = len(problems)
         self._groups(model, problems)  # which freezes what is to be frozen
         masks = self._masks(model, problems)
@@ -44,16 +44,16 @@ class Plan(_optimizer.Plan):
             state.extras, state.counts = {}, Counts()
         _optimizer.move_schedule(optimizer, state.counts.steps if self.keeps_rate else step)
         rates = [state.rates.default] * len(optimizer.param_groups)
-        return optimizer, self._upkeep(optimizer, rates, masks, problems)
+        return optimizer, self._settings_hook(optimizer, rates, masks, problems)
 
 
 def is_wanted(settings: Any) -> bool:
     return _values.is_valid(settings) and plain(settings.name) == "graph"
 
 
-def plan(
-    settings: _schema.Optimizer, graph: _graph.Plan, schedule: Any, problems: Problems
-) -> Plan | None:
+def configure(
+    settings: _schema.Optimizer, graph: _graph.GraphConfig, schedule: Any, problems: Problems
+) -> GraphOptimizerConfig | None:
     before, settings.name, found = len(problems), "graph", None
     with problems.catching("optimizer"):
         found = graph.optimizer()
@@ -74,7 +74,7 @@ def plan(
                 "the graph's optimizer takes only frozen groups. For others, give optimizer.name."
             )
             problems.add(f"optimizer.groups.{at}", cause)
-    masks = _optimizer.planned_masks(settings, problems, is_ours=True)
+    masks = _optimizer.mask_functions(settings, problems, is_ours=True)
     if len(problems) > before:
         return None
     trial = None
@@ -92,4 +92,6 @@ def plan(
     keeps_rate = "lr" not in settings.rest and schedule == _schema.Schedule()
     lr = float(trial.param_groups[0]["lr"])
     averages = state_of(trial).options.ema_decay is not None
-    return Plan(settings, kind, lr, masks, averages, graph, found["name"], keeps_rate)
+    return GraphOptimizerConfig(
+        settings, kind, lr, masks, averages, graph, found["name"], keeps_rate
+    )

@@ -24,5 +24,5 @@ def group_rates(run: Run) -> tuple[list[int], list[list[float]]]:
     steps = sorted({*range(first, last, last // _MOST_STEPS + 1), peak, last})
     return steps, [
         [float(rate(step) if callable(rate) else rate) for step in steps]
-        for rate in run.upkeep.rates
+        for rate in run.settings_hook.rates
     ]

@@ -27,9 +27,9 @@ class Instances(Hook):
             key: m for key, each in training.items() if (m := _module(each)) is not None
         }
         self._modules = list(self._trained_with.values())
-        if (plan := job.evaluation) is not None:
-            others: list[Any] = [plan.data and plan.data.transform, plan.function]
-            others += [metric.function for metric in plan.metrics]
+        if (config := job.evaluation) is not None:
+            others: list[Any] = [config.data and config.data.transform, config.function]
+            others += [metric.function for metric in config.metrics]
             with rng.preserved():  # an evaluation must not change the training
                 for other in others:
                     _make(other, job.device)

@@ -27,9 +27,9 @@ from stepwell.jobs import (
     _scoring,
     _workers,
 )
+from stepwell.jobs._logging import log_line
 from stepwell.jobs._problems import Problems, below
 from stepwell.jobs._schema import Call, Evaluation, GraphSettings, Settings
-from stepwell.jobs._telling import tell
 from stepwell.jobs._values import is_valid, typed
 
 DIGITS = Path(__file__).parent / "digits" / "job.toml"
@@ -38,9 +38,9 @@ _LEAST = {"steps": 0, "epochs": 0, "accumulate": 1, "seed": 0, "threads": 1, "re
 
 
 @dataclasses.dataclass
-class EvaluationPlan:
+class EvaluationConfig:
     settings: Evaluation
-    data: _data.Plan | None
+    data: _data.DataConfig | None
     metrics: list[_scoring.Measure]
     function: Callable[..., Any] | None
 
@@ -53,15 +53,15 @@ class Job:
     device: torch.device
     model: Callable[[], Any]
     loss: _scoring.Measure
-    data: _data.Plan
-    optimizer: _optimizer.Plan
-    schedule: _schedule.Plan
-    evaluation: EvaluationPlan | None
+    data: _data.DataConfig
+    optimizer: _optimizer.OptimizerConfig
+    schedule: _schedule.ScheduleConfig
+    evaluation: EvaluationConfig | None
     hooks: list[Callable[[], Hook]]
     checkpointer: Callable[[], Hook]
     summaries: Callable[[], Hook]
-    cluster: _workers.Plan
-    graph: _graph.Plan | None = None  # where the model is a TensorFlow run
+    cluster: _workers.ClusterConfig
+    graph: _graph.GraphConfig | None = None  # where the model is a TensorFlow run
 
     @property
     def directory(self) -> Path | None:
@@ -123,7 +123,7 @@ def _checked(path: Path, settings: Settings, problems: Problems) -> Job:
     graph: Any = None
     device = part(settings.device, _device)
     if isinstance(settings, GraphSettings):
-        graph = part(settings.model, _graph.plan, settings)
+        graph = part(settings.model, _graph.configure, settings)
         model = graph and graph.module
     else:
         model = part(settings.model, _code.with_arguments, "model")
@@ -131,9 +131,9 @@ def _checked(path: Path, settings: Settings, problems: Problems) -> Job:
     def optimizer() -> Any:
         if isinstance(settings, GraphSettings) and _graph_optimizer.is_wanted(settings.optimizer):
             return graph and part(
-                settings.optimizer, _graph_optimizer.plan, graph, settings.schedule
+                settings.optimizer, _graph_optimizer.configure, graph, settings.schedule
             )
-        return part(settings.optimizer, _optimizer.plan)
+        return part(settings.optimizer, _optimizer.configure)
 
     job = Job(
         path,
@@ -142,9 +142,9 @@ def _checked(path: Path, settings: Settings, problems: Problems) -> Job:
         device=device,
         model=model,
         loss=part(settings.loss, _scoring.measure, _measures.LOSSES, "loss") or _graph.LOSS,
-        data=part(settings.data, _data.plan, "data", training=True),
+        data=part(settings.data, _data.configure, "data", training=True),
         optimizer=optimizer(),
-        schedule=part(settings.schedule, _schedule.plan, "schedule"),
+        schedule=part(settings.schedule, _schedule.configure, "schedule"),
         evaluation=part(settings.evaluation, _evaluation, settings.loss),
         hooks=[
             part(hook, _hooks.listed, settings.evaluation, f"hooks.{at}")
@@ -152,7 +152,7 @@ def _checked(path: Path, settings: Settings, problems: Problems) -> Job:
         ],
         checkpointer=part(settings.checkpoints, _hooks.checkpointer, settings.evaluation),
         summaries=part(settings.summaries, _hooks.summaries),
-        cluster=part(settings.cluster, _workers.plan),
+        cluster=part(settings.cluster, _workers.configure),
         graph=graph,
     )
     if graph is not None:
@@ -171,14 +171,14 @@ def _checked(path: Path, settings: Settings, problems: Problems) -> Job:
     return job
 
 
-def _evaluation(settings: Evaluation, loss: Call, problems: Problems) -> EvaluationPlan:
+def _evaluation(settings: Evaluation, loss: Call, problems: Problems) -> EvaluationConfig:
     least = dict.fromkeys(("every_steps", "every_epochs", "batches"), 1)
     _check_numbers(settings, "evaluation", least, problems)
     with problems.catching("evaluation.every_seconds"):
         number("every_seconds", settings.every_seconds or 0, at_least=0)
     data = function = None
     if settings.data is not None:
-        data = _data.plan(settings.data, "evaluation.data", problems, training=False)
+        data = _data.configure(settings.data, "evaluation.data", problems, training=False)
     elif settings.function is None or settings.metrics:
         problems.add("evaluation.data", "this is required, but missing")
     if settings.function is not None:
@@ -195,10 +195,10 @@ def _evaluation(settings: Evaluation, loss: Call, problems: Problems) -> Evaluat
             if metric.name in (*metrics, "loss"):
                 problems.add(key, f"another result is called {metric.name!r}: rename the function")
             metrics[metric.name] = _scoring.in_step_with(loss, metric)
-    return EvaluationPlan(settings, data, list(metrics.values()), function)
+    return EvaluationConfig(settings, data, list(metrics.values()), function)
 
 
-def _check_graph(job: Job, graph: _graph.Plan) -> None:
+def _check_graph(job: Job, graph: _graph.GraphConfig) -> None:
     settings, evaluation = job.settings, job.evaluation
     for data in filter(None, [job.data, evaluation.data if evaluation else None]):
         data.keeps_names = graph.takes_names
@@ -224,7 +224,7 @@ def _check_rates(job: Job) -> None:
         if "lr" in group.rest:
             job.problems.add(f"optimizer.groups.{at}.lr", cause)
     if "lr" in settings.rest and not job.problems.written_as:  # a base file may well have one
-        tell(f"optimizer.lr: {cause}")
+        log_line(f"optimizer.lr: {cause}")
 
 
 def _check_numbers(section: object, key: str, least: dict[str, int], problems: Problems) -> None:

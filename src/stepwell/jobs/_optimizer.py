@@ -48,7 +48,7 @@ def arguments_of(given: dict[str, Any]) -> dict[str, Any]:
     return dict(given)
 
 
-class Upkeep(Hook):
+class ApplyJobSettings(Hook):
     """Has the job's settings win over a checkpoint's, and schedules torch's own optimizers."""
 
     def __init__(self, optimizer: Any, rates: list[Rate], masks: dict[Tensor, Any]) -> None:
@@ -72,7 +72,7 @@ class Upkeep(Hook):
 
 
 @dataclasses.dataclass
-class Plan:
+class OptimizerConfig:
     settings: _schema.Optimizer
     kind: Any
     lr: float
@@ -81,7 +81,7 @@ class Plan:
 
     def build(
         self, model: Module, rate_for: Callable[[float], Rate], problems: Problems, step: int
-    ) -> tuple[Optimizer, Upkeep] | None:
+    ) -> tuple[Optimizer, ApplyJobSettings] | None:
         """`step` is the one at which the run begins."""
         before = len(problems)
         groups, masks = self._groups(model, problems), self._masks(model, problems)
@@ -95,7 +95,7 @@ class Plan:
         optimizer = self.kind(groups, **arguments_of(given) if is_ours else given)
         if is_ours and step:
             move_schedule(optimizer, step)
-        return optimizer, self._upkeep(optimizer, rates, masks, problems)
+        return optimizer, self._settings_hook(optimizer, rates, masks, problems)
 
     def _groups(self, model: Module, problems: Problems) -> list[dict[str, Any]]:
         """A parameter is in the first group that matches its name; the rest make up the last."""
@@ -121,20 +121,20 @@ class Plan:
                 masks[param] = _mask(make, name, param.detach())
         return masks
 
-    def _upkeep(
+    def _settings_hook(
         self, optimizer: Any, rates: list[Rate], masks: dict[Tensor, Any], problems: Problems
-    ) -> Upkeep:
+    ) -> ApplyJobSettings:
         with problems.catching("optimizer.masks"):
             for masked, values in masks.items():
                 optimizer.set_mask(masked, values)
-        return Upkeep(optimizer, rates, masks)
+        return ApplyJobSettings(optimizer, rates, masks)
 
 
 def move_schedule(optimizer: optim.FusedOptimizer, step: int) -> None:
     state_of(optimizer).move_schedule(optimizer.param_groups, step)
 
 
-def plan(settings: _schema.Optimizer, problems: Problems) -> Plan | None:
+def configure(settings: _schema.Optimizer, problems: Problems) -> OptimizerConfig | None:
     before = len(problems)
     if (kind := _kind(settings, problems)) is None:
         return None
@@ -165,10 +165,10 @@ def plan(settings: _schema.Optimizer, problems: Problems) -> Plan | None:
             compiled_patterns("match", group.match)
             if trial is not None and _values.is_valid(group):
                 trial.add_param_group({**group.rest, "params": _stand_in(at + 1)})
-    masks = planned_masks(settings, problems, is_ours=is_ours)
+    masks = mask_functions(settings, problems, is_ours=is_ours)
     if trial is None or len(problems) > before:
         return None
-    return Plan(
+    return OptimizerConfig(
         settings,
         kind,
         float(trial.defaults.get("lr") or 0),
@@ -177,7 +177,7 @@ def plan(settings: _schema.Optimizer, problems: Problems) -> Plan | None:
     )
 
 
-def planned_masks(
+def mask_functions(
     settings: _schema.Optimizer, problems: Problems, *, is_ours: bool
 ) -> list[Callable[..., Any]]:
     masks = []

@@ -29,10 +29,10 @@ class Sweep(NamedTuple):
 
 def range_test(job: Job, lowest: float, highest: float, steps: int) -> Sweep:
     """From the job's first weights. Groups keep the ratios of their rates to `optimizer.lr`."""
-    constant = _schedule.plan(_schema.Schedule(), "schedule", job.problems)
+    constant = _schedule.configure(_schema.Schedule(), "schedule", job.problems)
     assert constant is not None
     job = dataclasses.replace(job, schedule=constant)
-    if isinstance(job.optimizer, _graph_optimizer.Plan):
+    if isinstance(job.optimizer, _graph_optimizer.GraphOptimizerConfig):
         job.optimizer = dataclasses.replace(job.optimizer, keeps_rate=False)
     run = Run(job)
     base = job.optimizer.lr

@@ -17,8 +17,8 @@ from stepwell.errors import SettingsError
 from stepwell.hook import Hook
 from stepwell.jobs import _schema
 from stepwell.jobs._job import DIGITS, Job
+from stepwell.jobs._logging import log_line
 from stepwell.jobs._problems import below
-from stepwell.jobs._telling import tell
 from stepwell.jobs._values import fields_of
 from stepwell.jobs._workers import Worker
 from stepwell.session import Session
@@ -48,7 +48,7 @@ class Record(Hook):
     def begin(self, session: Session) -> None:
         assert session.directory is not None
         if lines := self.differences(session.directory):
-            tell("\n  ".join(["The settings differ from those that this run had:", *lines]))
+            log_line("\n  ".join(["The settings differ from those that this run had:", *lines]))
 
     def differences(self, directory: Path) -> list[str]:
         """A line for each, from the run in `directory`. Those that cannot fit are an error."""

@@ -25,10 +25,10 @@ from stepwell.jobs._hooks import PREFIX
 from stepwell.jobs._instances import Instances
 from stepwell.jobs._job import Job
 from stepwell.jobs._length import last_step, remarks
+from stepwell.jobs._logging import log_line
 from stepwell.jobs._problems import from_users_code
 from stepwell.jobs._record import Record
 from stepwell.jobs._schedule import Rate
-from stepwell.jobs._telling import tell
 from stepwell.jobs._warm_start import warm_start
 from stepwell.jobs._workers import Worker
 from stepwell.session import Session
@@ -83,7 +83,7 @@ class Run:
             built = job.optimizer.build(self.model, self._rate, problems, self.first_step)
         problems.raise_any()
         assert built is not None
-        self.optimizer, self.upkeep = built
+        self.optimizer, self.settings_hook = built
         if job.graph is not None:
             job.graph.count_steps_of(self.optimizer)
         with problems.catching("cluster"):  # only now, when it is known what is frozen
@@ -100,9 +100,9 @@ class Run:
 
     def evaluate(self, most_batches: int | None = None) -> dict[str, float]:
         """Of the model as it is. The caller sets eval mode and turns gradients off."""
-        if (plan := self.job.evaluation) is None:
+        if (config := self.job.evaluation) is None:
             raise SettingsError(f"{self.job.path}: the job has no [evaluation]")
-        data, results = plan.data, {}
+        data, results = config.data, {}
 
         def batches() -> Iterable[Any]:
             assert data is not None
@@ -112,19 +112,19 @@ class Run:
             return (data.prepared(batch, self.job.device) for batch in taken)
 
         with self._precision.autocast(), self.instances.evaluating():
-            if plan.function is None or plan.metrics:
-                most = most_batches or plan.settings.batches
+            if config.function is None or config.metrics:
+                most = most_batches or config.settings.batches
                 results = _scoring.evaluate(
                     self.model,
                     batches(),
                     self.job.loss,
-                    plan.metrics,
+                    config.metrics,
                     most,
                     of_all_ranks=self._held_out_is_split,
                     batch_of=self._batch,
                 )
-            if plan.function is not None:
-                own = plan.function(self.model, *([batches()] if data else []))
+            if config.function is not None:
+                own = config.function(self.model, *([batches()] if data else []))
                 if not isinstance(own, Mapping):
                     raise SettingsError(f"evaluation.function: it must return a dict, got {own!r}")
                 results |= _scoring.numbers("function", own)
@@ -148,7 +148,7 @@ class Run:
         )
         if self.worker.place is not None and self.steps is not None:
             own |= dict(max_steps=self.steps, epochs=None)  # or the chief's pace would decide
-        upkeep = [] if self.worker.only_trains else [self.upkeep]
+        settings_hooks = [] if self.worker.only_trains else [self.settings_hook]
         buffers = [self.instances] if self.instances.state_dict() else []
         try:
             return Session(
@@ -156,7 +156,7 @@ class Run:
                 model=self._trained,
                 optimizer=self.optimizer,
                 data=self.data,
-                hooks=[*upkeep, *buffers, *extra_hooks],
+                hooks=[*settings_hooks, *buffers, *extra_hooks],
                 **own | options,
             )
         except (TypeError, ValueError) as error:
@@ -188,7 +188,7 @@ class Run:
             found = session._metrics.logged_after(session.step - 1).items()
             metrics = {n.removeprefix(PREFIX): value for n, value in found if n.startswith(PREFIX)}
         for remark in remarks(job.settings, session.step - self.first_step):
-            tell(remark)
+            log_line(remark)
         result = Result(session.step, metrics)
         if result_file is not None:
             text = json.dumps(result._asdict()) + "\n"

@@ -28,11 +28,11 @@ _KINDS: dict[str, Callable[..., Any]] = {"constant": _constant} | {
 
 
 @dataclasses.dataclass
-class Plan:
+class ScheduleConfig:
     settings: _schema.Schedule
     make: Callable[..., Any]
     parameters: dict[str, Parameter]
-    parts: list[Plan]
+    parts: list[ScheduleConfig]
 
     @property
     def needs_length(self) -> bool:
@@ -75,7 +75,7 @@ class Plan:
         return [n for n in _LENGTHS if n in self.parameters and n not in self.settings.rest]
 
 
-def plan(settings: _schema.Schedule, key: str, problems: Problems) -> Plan | None:
+def configure(settings: _schema.Schedule, key: str, problems: Problems) -> ScheduleConfig | None:
     before = len(problems)
     if (make := _maker(settings, below(key, "name"), problems)) is None:
         return None
@@ -89,10 +89,12 @@ def plan(settings: _schema.Schedule, key: str, problems: Problems) -> Plan | Non
     }
     settings.rest = bound(optional, settings.rest, key, problems, others=_OWN_KEYS)
     keys = (below(key, f"schedules.{at}") for at in range(len(settings.schedules)))
-    parts = list(map(functools.partial(plan, problems=problems), settings.schedules, keys))
+    parts = list(map(functools.partial(configure, problems=problems), settings.schedules, keys))
     if len(problems) > before or not is_valid(settings):
         return None
-    result = Plan(settings, make, parameters, [part for part in parts if part is not None])
+    result = ScheduleConfig(
+        settings, make, parameters, [part for part in parts if part is not None]
+    )
     with problems.catching(key):
         result.rate(1.0, 2**40)
         return result

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from stepwell import porting
 from stepwell.checkpoint._tensorflow import find_prefix
 from stepwell.jobs._job import Job
-from stepwell.jobs._telling import tell
+from stepwell.jobs._logging import log_line
 from stepwell.porting._warm_start import init_from_checkpoint
 
 
@@ -30,6 +30,6 @@ def warm_start(job: Job, model: Module, optimizer: Optimizer) -> object:
             raise ValueError("optimizer = true is for TensorFlow's checkpoints")
         else:
             report = porting.load(start.path, model, optimizer, **options)
-        tell(str(report))
+        log_line(str(report))
     job.problems.raise_any()
     return report

@@ -14,8 +14,8 @@ from stepwell._arguments import integer, number
 from stepwell.data._parts import Parts
 from stepwell.errors import ClusterError
 from stepwell.jobs import _code, _schema
+from stepwell.jobs._logging import log_line
 from stepwell.jobs._problems import Problems
-from stepwell.jobs._telling import tell
 
 if TYPE_CHECKING:
     from stepwell.distributed import Server
@@ -25,12 +25,12 @@ _SIGNS_OF_A_CLUSTER = ("WORLD_SIZE", "TF_CONFIG", "SLURM_STEP_NUM_TASKS")
 
 
 @dataclasses.dataclass(frozen=True)
-class Plan:
+class ClusterConfig:
     settings: _schema.Cluster
     units: list[type[Module]]
 
 
-def plan(settings: _schema.Cluster, problems: Problems) -> Plan:
+def configure(settings: _schema.Cluster, problems: Problems) -> ClusterConfig:
     with problems.catching("cluster.timeout"):
         number("timeout", settings.timeout, above=0)
     if settings.aggregate is not None:
@@ -47,7 +47,7 @@ def plan(settings: _schema.Cluster, problems: Problems) -> Plan:
             units.append(found)
         elif found is not None:
             problems.add(key, f"{reference} is no subclass of torch.nn.Module")
-    return Plan(settings, units)
+    return ClusterConfig(settings, units)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,13 +72,13 @@ class Worker:
         """Whether it only sends gradients to servers, and leaves all else to the chief."""
         return self.place is not None and not self.is_chief
 
-    def join(self, cluster: Plan) -> None:
+    def join(self, cluster: ClusterConfig) -> None:
         if self.is_in_step:
             from stepwell.distributed import init
 
             init(timeout=cluster.settings.timeout)
 
-    def share_of(self, data: Any, cluster: Plan) -> Any:
+    def share_of(self, data: Any, cluster: ClusterConfig) -> Any:
         if self.count == 1:
             return data
         from stepwell.distributed._data.splitting import part_of
@@ -86,7 +86,7 @@ class Worker:
         Parts(data).assume_rank(self.rank, self.count)
         return part_of(data, self.rank, self.count) if cluster.settings.split_data else data
 
-    def shard(self, model: Module, cluster: Plan) -> None:
+    def shard(self, model: Module, cluster: ClusterConfig) -> None:
         if cluster.settings.strategy != "shard":
             return
         if self.place is not None:
@@ -95,7 +95,7 @@ class Worker:
 
         shard(model, units=cluster.units)
 
-    def connect(self, model: Module, optimizer: Any, cluster: Plan) -> Module:
+    def connect(self, model: Module, optimizer: Any, cluster: ClusterConfig) -> Module:
         """What to call in a step: `model`, or its wrapper."""
         settings = cluster.settings
         if self.place is not None:
@@ -104,14 +104,14 @@ class Worker:
             options: dict[str, Any] = dict(aggregate=settings.aggregate, timeout=settings.timeout)
             use_servers(server_at(self.place), model, optimizer, **options)
         elif self.is_in_step and settings.aggregate not in (None, self.count):
-            tell("cluster.aggregate: this has no effect without parameter servers")
+            log_line("cluster.aggregate: this has no effect without parameter servers")
         if self.is_in_step and settings.overlap:
             from stepwell.distributed import replicate
 
             return replicate(model)
         return model
 
-    def in_a_step(self, cluster: Plan) -> int:
+    def in_a_step(self, cluster: ClusterConfig) -> int:
         """How many workers' gradients make one step."""
         return self.count if self.place is None else cluster.settings.aggregate or 1
 

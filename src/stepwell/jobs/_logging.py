@@ -12,7 +12,7 @@ from stepwell.session.hooks import logging
 _MUTED = contextvars.ContextVar("muted", default=False)
 
 
-def tell(line: str) -> None:
+def log_line(line: str) -> None:
     if not _MUTED.get():
         logging.tell(line)
 
