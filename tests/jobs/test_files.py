@@ -1,5 +1,6 @@
 """Job files as people really save them."""
 
+import codecs
 import json
 import re
 
@@ -8,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stepwell.errors import SettingsError
+from stepwell.jobs._files import read
 from stepwell.jobs._job import opened
 from stepwell.jobs._record import resolved
 from tests.helpers import assert_same_bits
@@ -156,6 +158,23 @@ def test_an_included_file_lies_beneath(tmp_path):
             "k0: &k0 1\n" + "".join(f"k{n + 1}: &k{n + 1} [{f'*k{n},' * 9}]\n" for n in range(20)),
             ["100,000 values"],
         ),
+        (
+            "a.yaml",
+            "k0: &k0 {x: 1}\n"
+            + "".join(f"k{n + 1}: &k{n + 1} {{<<: [{f'*k{n},' * 9}]}}\n" for n in range(20)),
+            ["100,000 values"],
+        ),
+        ("a.yaml", f"a: &a {'x' * 20_000}\nsteps: [{'*a,' * 900}]", ["aliases stand for more"]),
+        ("a.yaml", "[" * 2**19, ["more than 32 deep"]),
+        ("a.yaml", "".join(f"w{n}: {n}\n" for n in range(50_000)), ["far more entries"]),
+        ("a.json", json.dumps({f"w{n}": n for n in range(50_000)}), ["w0", "Is this a job file?"]),
+        ("a.json", '"' + '\\"' * 400_000, ["unterminated string"]),
+        ("a.toml", "a." * 400_000 + "a = 1", ["more than 32 deep"]),
+        ("a.toml", "'a'." * 200_000 + "a = 1", ["more than 32 deep"]),
+        ("a.toml", "steps = 0x" + "f" * 9000, ["thousands of digits"]),
+        ("a.toml", f"steps = '{'1' * 500_000}x'", ["steps: must be a whole number", "1 ... 1"]),
+        ("a.toml", f"model = '{'a.' * 9000}b:c'", ["must be module:function"]),
+        ("a.toml", codecs.BOM_UTF8 + "dir = 'é'".encode("cp1252"), ["damaged at byte"]),
     ],
     ids=lambda value: value[:12] if isinstance(value, str) else "",
 )
@@ -163,6 +182,22 @@ def test_what_is_ambiguous_or_too_large_is_refused(name, text, parts, tmp_path):
     message = refusal(job := project(tmp_path, text, name))
     for part in [str(job), *parts]:
         assert part in message
+    assert len(message) < 15_000
+
+
+def test_dots_in_text_and_merged_keys_are_not_taken_for_depth(tmp_path):
+    dots = "a." * 40
+    for text in [f'"{dots}"', f"'{dots}'", f'"""\n\\"""{dots}"""', f"'''\n''{dots}'''"]:
+        assert settings(project(tmp_path, f"dir = {text} # {dots}\n{JOB}"))["dir"].endswith(dots)
+    merged = YAML.replace("{name: Adam, lr: 1e-3}", "{<<: [{name: Adam, lr: 1}], lr: 0.5}")
+    assert settings(project(tmp_path, merged, "a.yaml"))["optimizer"]["lr"] == 0.5
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "cp1252"])
+@pytest.mark.filterwarnings("ignore:.* is read as Windows-1252")
+def test_a_short_file_is_not_misread(encoding, tmp_path):
+    for text in ["dir='€5'\n ", "dir='€5'\n"]:  # detectors take the first for Chinese in UTF-16
+        assert read(project(tmp_path, text.encode(encoding))) == {"dir": "€5"}
 
 
 def test_all_mistakes_come_together_before_anything_is_made(tmp_path):

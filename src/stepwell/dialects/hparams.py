@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import difflib
 import json
 import numbers
 import re
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
+
+from stepwell import _messages
 
 _ASSIGNMENT = re.compile(
     r"\s*(?P<name>[^\W\d][\w.]*)\s*=\s*(?:\[(?P<items>[^\]]*)\]\s*|(?P<item>[^,\[]*))(?:,\s*|$)"
@@ -115,8 +116,8 @@ class HParams:
 
     def _type_of(self, name: str) -> _Type:
         if name not in self._types:
-            nearest = difflib.get_close_matches(str(name), self._types, n=1)
-            hint = f"did you mean {nearest[0]!r}?" if nearest else f"known: {list(self._types)}"
+            nearest = _messages.nearest(name, self._types)
+            hint = f"did you mean {nearest!r}?" if nearest else f"known: {list(self._types)}"
             raise _UnknownName(f"unknown hyperparameter {name!r}; {hint}")
         return self._types[name]
 

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import difflib
 import math
 from collections.abc import Mapping
 from typing import Any
 
+from stepwell import _messages
 from stepwell._arguments import number
 from stepwell.dialects.reading import Reading, count, numbers, real, unquoted
 from stepwell.schedules._numbers import ascending
@@ -53,7 +53,7 @@ def _take_schedule(reading: Reading) -> None:
     named = reading.given.get("schedule")
     source = "schedule" if is_shifted(named) else "learningRateDecayFactor"
     reading.put("schedule.name", source, "shifted_piecewise")
-    if not is_shifted(named) and difflib.get_close_matches(str(named), ["shifted"], cutoff=0.8):
+    if not is_shifted(named) and _messages.nearest(named, ["shifted"], cutoff=0.8):
         reading.refuse("schedule.name", "schedule", f"must be 'shifted' or absent, got {named!r}")
     shifted = is_shifted(named) or reading.optimizer == "adagrad"
     user = "the shifted schedule" if shifted else "the schedule"

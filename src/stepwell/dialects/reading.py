@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import difflib
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from stepwell._arguments import integer, number
+from stepwell._messages import listed, nearest
 
 Check = Callable[[str, Any], Any]  # takes a key and its value, and returns the value to use
 
@@ -23,6 +23,8 @@ _OPTIMIZERS: dict[str, tuple[str, dict[str, Any]]] = {
     "rmsprop": ("RMSprop", _TENSORFLOW),
     "ftrl": ("Ftrl", {}),
 }
+
+_MOST_SHOWN = 200  # ignored keys
 
 
 class Mistake(NamedTuple):
@@ -129,13 +131,14 @@ def numbers(key: str, value: Any) -> list[Any]:
 
 def ignored_note(ignored: Iterable[str], absent: Collection[str]) -> str:
     """Lists the keys, and says where one is nearly a known key that is `absent`."""
-    by_form = {key.lower().replace("_", ""): key for key in absent}
 
     def shown(key: str) -> str:
-        near = difflib.get_close_matches(key.lower().replace("_", ""), by_form, n=1, cutoff=0.87)
-        return f"{key} (did you mean {by_form[near[0]]}?)" if near else key
+        near = nearest(key, absent, form=lambda name: name.lower().replace("_", ""), cutoff=0.87)
+        return f"{key} (did you mean {near}?)" if near else key
 
-    return f"these keys are ignored: {', '.join(map(shown, ignored))}"
+    keys = list(ignored)
+    keys[:_MOST_SHOWN] = map(shown, keys[:_MOST_SHOWN])
+    return f"these keys are ignored: {listed(keys, _MOST_SHOWN)}"
 
 
 def _is_unset(value: object) -> bool:

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from stepwell.jobs._files import MAX_DEPTH
 from stepwell.jobs._problems import Problems, below, hint
 from stepwell.jobs._schema import Call, Mask
 from stepwell.jobs._values import bound, parameters_of
@@ -37,7 +38,7 @@ def working_in(folder: Path) -> Iterator[None]:
 def find(reference: str, key: str, problems: Problems) -> Callable[..., Any] | None:
     file, _, attributes = reference.strip().rpartition(":")
     name = re.sub(r"[/\\]", ".", file.removesuffix(".py").removeprefix("./"))
-    if not all(name.split(".")) or not attributes:
+    if not all(name.split(".")) or not attributes or name.count(".") > MAX_DEPTH:
         problems.add(key, f"must be module:function, such as 'model:build'; got {reference!r}")
         return None
     try:

@@ -23,6 +23,7 @@ _NATIVE = [field.name for field in dataclasses.fields(Settings)]
 _OLDER = sorted({key for dialect in DIALECTS for key in dialect.keys})
 _FOR_ANY_OPTIMIZER = ("optimizer.lr", "optimizer.clip_norm", "optimizer.gradient_noise")
 _FOR_ANY_SCHEDULE = ("warmup_steps", "minimum")
+_MOST_STRAYS = 100  # unknown keys to find a likeness for
 _SIZES = ("steps", "data.batch_size")
 
 
@@ -92,7 +93,7 @@ class OlderKeys:
                     "the job's own belong in [optimizer] and [schedule]."
                 )
                 self._problems.add(key, cause, origin=origin)
-        for key in [key for key in table if key not in _NATIVE]:
+        for key in [key for key in table if key not in _NATIVE][:_MOST_STRAYS]:
             advice = key_hint("", key, [*_NATIVE, *sorted(known), *_OLDER])
             if advice.startswith("Did you") and any(repr(each) in advice for each in _OLDER):
                 del table[key]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -59,7 +59,7 @@ def _add_file(
     if path.resolve() in seen or len(seen) > _MAX_INCLUDES:
         raise SettingsError(f"{path}: it is included twice, or after {_MAX_INCLUDES} other files")
     seen.append(path.resolve())
-    own = _files.read(path)
+    own = _files.read(path, is_job=len(seen) == 1)
     if len(seen) > 1 and is_foreign(own):
         older.native_part(own, str(path), foreign=True)
         return
@@ -76,12 +76,12 @@ def _merge(table: Table, layer: Table, key: str, origin: str, problems: Problems
             value = None if value.lower() in ("none", "null") else {_SHORT_FOR[place]: value}
         if isinstance(value, dict):
             if not isinstance(table.get(name), dict):
+                _note_origin(place, origin, table.get(name), problems)
                 table[name] = {}
-                _note_origin(place, origin, problems)
             _merge(table[name], value, place, origin, problems)
         else:
+            _note_origin(place, origin, table.get(name), problems)
             table[name] = value
-            _note_origin(place, origin, problems)
 
 
 def _override(table: Table, key: str, value: Any, problems: Problems) -> None:
@@ -96,8 +96,8 @@ def _override(table: Table, key: str, value: Any, problems: Problems) -> None:
                     f"--set {key}: {place} has {len(holder)} items, numbered from 0"
                 )
             if depth == len(path):
+                _note_origin(key, "--set", holder[int(name)], problems)
                 holder[int(name)] = value
-                _note_origin(key, "--set", problems)
                 return
             holder = holder[int(name)]
         elif not isinstance(holder, dict):
@@ -110,7 +110,14 @@ def _override(table: Table, key: str, value: Any, problems: Problems) -> None:
             holder = holder[name]
 
 
-def _note_origin(key: str, origin: str, problems: Problems) -> None:
-    for earlier in [each for each in problems.origins if each.startswith(f"{key}.")]:
-        del problems.origins[earlier]
+def _note_origin(key: str, origin: str, replaced: Any, problems: Problems) -> None:
+    for earlier in _keys_within(replaced, key):
+        problems.origins.pop(earlier, None)
     problems.origins[key] = origin
+
+
+def _keys_within(value: Any, key: str) -> Iterator[str]:
+    if isinstance(value, dict | list):
+        for name, each in value.items() if isinstance(value, dict) else enumerate(value):
+            yield below(key, name)
+            yield from _keys_within(each, below(key, name))

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import difflib
 import sysconfig
 import traceback
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from stepwell import _messages
 from stepwell.errors import SettingsError, StepwellError
 
 # What other tools call our keys, where the spelling gives no clue.
@@ -59,6 +59,7 @@ _HOMES = {
     }.items()
     for name in names.split()
 }
+_MOST_PROBLEMS, _LONGEST_TEXT = 30, 1500
 _LIBRARIES = [
     Path(__file__).parent.parent,
     *(Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib", "platlib")),
@@ -66,6 +67,8 @@ _LIBRARIES = [
 
 
 class Problems:
+    """A job's mistakes so far, each with the file or flag that it came from."""
+
     def __init__(self, source: str) -> None:
         self.origins = {"": source}  # where each key, and all below it, was last set
         self.written_as: dict[str, str] = {}  # the older dialect's key behind a native one
@@ -75,15 +78,19 @@ class Problems:
         return len(self._found)
 
     def add(self, key: str, cause: object, *, origin: str | None = None) -> None:
-        owner = max((each for each in self.origins if _is_within(key, each)), key=len)
-        parts = [origin or self.origins[owner], self.written_as.get(key, key), str(cause)]
-        self._found[": ".join(filter(None, parts))] = None
+        """Note a mistake. A file with very many is some other kind of file, and is refused now."""
+        parts = [origin or self._origin_of(key), self.written_as.get(key, key), str(cause)]
+        self._found[": ".join(map(shortened, filter(None, parts)))] = None
+        if len(self._found) >= _MOST_PROBLEMS or sum(map(len, self._found)) > 8 * _LONGEST_TEXT:
+            raise _TooMany(*self._found, advice="The rest is not checked. Is this a job file?")
 
     @contextlib.contextmanager
     def catching(self, key: str) -> Iterator[None]:
         """Note our own objection to a value. An error in the user's code is let through."""
         try:
             yield
+        except _TooMany:
+            raise
         except SettingsError as error:
             self._found.update(dict.fromkeys(error.problems))
         except (TypeError, ValueError, OSError, StepwellError) as error:
@@ -94,6 +101,21 @@ class Problems:
     def raise_any(self) -> None:
         if self._found:
             raise SettingsError(*self._found)
+
+    def _origin_of(self, key: str) -> str:
+        while key not in self.origins:
+            key = key[:_LONGEST_TEXT].rpartition(".")[0]
+        return self.origins[key]
+
+
+class _TooMany(SettingsError):
+    pass
+
+
+def shortened(text: str) -> str:
+    """A message, without the middle of any huge value that it quotes."""
+    half = _LONGEST_TEXT // 2
+    return text if len(text) <= _LONGEST_TEXT else f"{text[:half]} ... {text[-half:]}"
 
 
 def from_users_code(error: BaseException) -> bool:
@@ -106,7 +128,7 @@ def from_users_code(error: BaseException) -> bool:
 
 
 def below(key: str, name: object) -> str:
-    return f"{key}.{name}" if key else str(name)
+    return f"{key[:_LONGEST_TEXT]}.{name}" if key else str(name)
 
 
 def hint(name: str, known: Iterable[str]) -> str:
@@ -118,11 +140,9 @@ def hint(name: str, known: Iterable[str]) -> str:
 
 
 def _nearest(name: str, names: list[str]) -> str | None:
-    by_form = {plain(each): each for each in names}
-    wanted = _SYNONYMS[name] if _SYNONYMS.get(name) in names else name
-    begun = [form for form in by_form if len(wanted) > 3 and form.startswith(plain(wanted))]
-    nearest = begun or difflib.get_close_matches(plain(wanted), by_form, n=1)
-    return by_form[nearest[0]] if nearest else None
+    wanted = _SYNONYMS[name] if _SYNONYMS.get(name) in names else name[:_LONGEST_TEXT]
+    begun = [each for each in names if len(wanted) > 3 and plain(each).startswith(plain(wanted))]
+    return begun[0] if begun else _messages.nearest(wanted, names, form=plain)
 
 
 def key_hint(table: str, name: str, known: Iterable[str]) -> str:
@@ -139,7 +159,3 @@ def key_hint(table: str, name: str, known: Iterable[str]) -> str:
 def plain(name: str) -> str:
     """A name without the case and separators in which people differ."""
     return "".join(filter(str.isalnum, name.lower()))
-
-
-def _is_within(key: str, owner: str) -> bool:
-    return not owner or key == owner or key.startswith(f"{owner}.")

@@ -10,6 +10,7 @@ import collections.abc
 import contextlib
 import dataclasses
 import enum
+import functools
 import inspect
 import math
 import os
@@ -30,6 +31,7 @@ INVALID: Any = object()  # stands for a value whose mistake has been noted
 _NUMBER = re.compile(
     r"[-+]?(\d+(_\d+)*\.?\d*|\.\d+)(e[-+]?\d{1,3})?|[-+]?\.?inf(inity)?", re.I | re.A
 )
+_MOST_DIGITS = 1000  # more would be slow to match and to convert
 _FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _LISTS = (list, tuple, collections.abc.Sequence, collections.abc.Iterable)
 _TABLES = (dict, collections.abc.Mapping)
@@ -186,7 +188,7 @@ def _list(value: Any, origin: Any, members: tuple[Any, ...], key: str, problems:
 
 
 def _section(kind: Any, given: dict[str, Any], key: str, problems: Problems) -> Any:
-    parameters = parameters_of(kind) or {}
+    parameters = dict(_fields_of_section(kind))
     rest = {}
     is_ours = kind.__module__ == _schema.__name__
     if is_ours and parameters.pop("rest", None):  # which what `name` names will check
@@ -194,6 +196,11 @@ def _section(kind: Any, given: dict[str, Any], key: str, problems: Problems) -> 
         given = {name: each for name, each in given.items() if name in parameters}
     values = bound(parameters, given, key, problems)
     return kind(**values, **rest) if is_ours or is_valid(values) else INVALID
+
+
+@functools.lru_cache(maxsize=64)  # a list may hold thousands of one kind
+def _fields_of_section(kind: Any) -> dict[str, Parameter]:
+    return parameters_of(kind) or {}
 
 
 def _is_section(kind: object) -> bool:
@@ -212,6 +219,7 @@ def _decimal(value: object, wanted: str) -> Decimal:
     if isinstance(value, int | float) and not isinstance(value, bool) and value == value:
         return Decimal(value)
     text = value.strip().replace("\N{MINUS SIGN}", "-") if isinstance(value, str) else ""
+    text = text if len(text) <= _MOST_DIGITS else ""
     if _NUMBER.fullmatch(text):
         return Decimal(text.lower().replace(".inf", "inf"))
     advice = ""

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import difflib
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from google.protobuf.message import DecodeError
 
+from stepwell import _messages
 from stepwell.data._records._files import Files, find_files
 from stepwell.data._records._reading import Damage, OnDamage, Payloads
 from stepwell.data._records._specs import DTYPES, FixedLen, Spec, VarLen
@@ -143,8 +143,7 @@ def choose(
         return known, set(known)
     inferred = {name for name, spec in wanted.items() if spec is None}
     for name in sorted(inferred - known.keys()):
-        near = difflib.get_close_matches(name, known, 1)
-        hint = f"Did you mean {near[0]!r}?" if near else f"They have {', '.join(known) or 'none'}."
+        hint = _messages.did_you_mean(name, known, f"They have {', '.join(known) or 'none'}.")
         raise ValueError(
             f"The first {found.records} records have no values for the feature {name!r}. {hint} "
             "If it is rare, give it a FixedLen or a VarLen."

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import codecs
 import itertools
+import json
 import re
 from typing import Any
 
@@ -22,9 +22,8 @@ def read(path: str) -> Any:
     if file.size > limit(_LIMIT):
         raise file.over_limit(limit(_LIMIT), _LIMIT)
     data = file.read(0, file.size, "the state").tobytes()
-    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     # Folders' names may be in any encoding, and only the files' names will be used.
-    text = data.decode("utf-16" if is_wide else "utf-8-sig", errors="replace")
+    text = data.decode(json.detect_encoding(data), errors="replace")
     text = _UNESCAPED_WINDOWS_PATH.sub(lambda match: match[0].replace("\\", "/"), text)
     # protobuf reads escapes with a codec that warns of unknown ones.
     text = re.sub(r"\\([0-3][0-7]{2}|[\\'\"nrt]|x[0-9a-fA-F]{2})?", _known_escape, text)
