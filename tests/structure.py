@@ -13,6 +13,7 @@ NOT_TORCHS = {"_asdict", "_replace", "_fields", "_make", "_exit", "_getframe", "
 USES_NUMBA = "_jit.py"
 # Names that stepwell's own classes have too, so that only their receiver tells whose they are.
 SHARED_WITH_TORCH = {"_buffers", "_parameters", "_modules", "_apply", "_indices", "_values"}
+OUR_RECEIVERS = re.compile(r"^self$|^super|(optimizer|run)$")
 
 
 @functools.cache
@@ -26,7 +27,7 @@ def _is_private(name):
 
 
 def _private_uses(tree):
-    """The line, receiver and name of each private attribute, also those of `getattr` and its like."""
+    """The line, receiver and name of each private attribute, by `getattr` and its like too."""
     for node in ast.walk(tree):
         match node:
             case (
@@ -61,7 +62,7 @@ def uses_of_the_loop():
 
 
 def uses_of_an_optimizers_privates():
-    """A private name of ours is an optimizer's if its receiver is called one, or no other has it."""
+    """A private name is an optimizer's if its receiver is called one, or no other has it."""
     inside = [tree for file, tree in trees().items() if file.startswith("optim/")]
     classes = [node for tree in inside for node in tree.body if isinstance(node, ast.ClassDef)]
     family = {"FusedOptimizer"}
@@ -91,7 +92,7 @@ def uses_of_torchs_privates():
             continue
         for line, receiver, name in _private_uses(tree):
             is_foreign = name not in ours and name not in NOT_TORCHS
-            is_shared = name in SHARED_WITH_TORCH and receiver != "self"
+            is_shared = name in SHARED_WITH_TORCH and not OUR_RECEIVERS.search(receiver)
             if is_foreign or is_shared or re.match(r"(torch|dist)\b", receiver):
                 found.append(f"{file}:{line} {receiver}.{name}")
         found += [

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from stepwell._compat.generators import has_mps_generator
 from stepwell._rng import mt19937
 
 Snapshot = tuple[Any, Any, torch.Tensor, list[torch.Tensor] | None, torch.Tensor | None]
@@ -128,9 +129,7 @@ def _read_cuda() -> list[torch.Tensor] | None:
 
 
 def _read_mps() -> torch.Tensor | None:
-    # torch makes this generator when it is first seeded or asked for, as `manual_seed` does.
-    made = getattr(torch.mps, "_default_mps_generator", None) is not None
-    if not made or torch.utils.data.get_worker_info() is not None:
+    if not has_mps_generator() or torch.utils.data.get_worker_info() is not None:
         return None
     return torch.mps.get_rng_state()
 

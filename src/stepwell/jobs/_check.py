@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from stepwell.checkpoint import _modules, latest_checkpoint
+from stepwell._compat.modules import unwrapped
+from stepwell.checkpoint import latest_checkpoint
 from stepwell.checkpoint._run import is_checkpoint
 from stepwell.checkpoint._tensors import name_of
 from stepwell.errors import CheckpointError, StepwellError
@@ -39,7 +40,7 @@ def check(run: Run, directory: Path | None) -> Findings:
 
 
 def _one_step(run: Run) -> Findings:
-    with _modules.unwrapped(run.model) as bare:
+    with unwrapped(run.model) as bare:
         named = dict(bare.named_parameters())
     found: Findings = {"no_gradient": []}
 

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from stepwell._arguments import integer
+from stepwell._compat import pytree
 from stepwell.data import FixedLen, TFRecordDataset, VarLen
 from stepwell.data._records._files import find_files
 from stepwell.errors import SettingsError
@@ -109,7 +109,7 @@ class DataConfig:
     def prepared(self, batch: Any, device: torch.device) -> Any:
         """On the device, transformed, and with `target` as a tuple that ends in the target."""
         if device.type != "cpu":
-            batch = _pytree.tree_map_only(Tensor, lambda x: x.to(device, non_blocking=True), batch)
+            batch = pytree.tree_map_only(Tensor, lambda x: x.to(device, non_blocking=True), batch)
         if self.transform is not None:
             batch = self.transform(batch)
         inputs, target = self.settings.inputs, self.settings.target

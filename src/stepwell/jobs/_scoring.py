@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import Module
-from torch.utils import _pytree
 
+from stepwell._compat import pytree
 from stepwell.data import Ragged
 from stepwell.errors import SettingsError
 from stepwell.jobs import _code, _measures, _schema
@@ -46,7 +46,7 @@ class Batch:
 
     def __len__(self) -> int:
         is_pair = isinstance(self.values, list | tuple)
-        leaves = _pytree.tree_leaves(
+        leaves = pytree.tree_leaves(
             self.values[-1:] if is_pair else self.values, is_leaf=lambda x: isinstance(x, Ragged)
         )
         rows = (each.offsets if isinstance(each, Ragged) else each for each in leaves)
