@@ -5,7 +5,7 @@ from unittest import mock
 
 import torch
 
-from stepwell.session import _remote
+from stepwell.session import _devices
 
 chosen = None  # unless such a test is running under that option
 
@@ -16,7 +16,7 @@ def device():
 
 def standing_in():
     """In this block, sessions treat the CPU as they do an accelerator."""
-    return mock.patch.object(_remote, "_ALL_ARE_REMOTE", True)
+    return mock.patch.object(_devices, "_STANDING_IN", True)
 
 
 @contextlib.contextmanager

@@ -2,25 +2,29 @@
 
 from __future__ import annotations
 
-import math
-import time
 from typing import TYPE_CHECKING, Any
 
-from stepwell._arguments import integer, number
+from stepwell._timer import Timer
 
 if TYPE_CHECKING:
-    from stepwell.session import Session
+    # The one import that points upwards. Other hooks take their annotation from here.
+    from stepwell.session import Session as Session
 
 __all__ = ["Hook", "PeriodicHook"]
 
 
 class Hook:
-    """Acts at five moments of a run. Override the ones you need."""
+    """Acts at fixed moments of a run. Override the methods that you need.
 
-    # The loop leaves out `after_step` until this step, this time or a stop, to save the call.
-    _wake_step: float = 0
-    _wake_time: float = math.inf
-    _early_step: float = 0  # and `before_step` until this many steps are finished
+    Each method takes the session. Hooks are called in the order in which they were given, and
+    what `state_dict` returns is saved with the run.
+
+    Example:
+        class GoodEnough(stepwell.Hook):
+            def after_step(self, session):
+                if session.metrics["loss"] < 0.01:
+                    session.request_stop("the loss is low enough")
+    """
 
     def begin(self, session: Session) -> None:
         """The session is being entered. Nothing is restored yet."""
@@ -52,9 +56,22 @@ class PeriodicHook(Hook):
     """Calls `fire` after a step when any of its periods is up, and once more at the end.
 
     Steps and epochs are counted from the start of the run, so a restart does not shift them.
-    """
 
-    _told_time: bool | None = None  # on several ranks, whether they agree that the time is up
+    Args:
+        every_steps: The period in steps.
+        every_seconds: The period in seconds, from the end of the last `fire`.
+        every_epochs: The period in epochs.
+
+    Raises:
+        TypeError: If no period is given.
+
+    Example:
+        class Samples(stepwell.hooks.PeriodicHook):
+            def fire(self, session):
+                print(session.step, generate(session.models["model"]))
+
+        hook = Samples(every_steps=1000)
+    """
 
     def __init__(
         self,
@@ -67,62 +84,30 @@ class PeriodicHook(Hook):
             raise TypeError(
                 f"{type(self).__name__} needs every_steps, every_seconds or every_epochs"
             )
-        self._steps = self._epochs = self._seconds = None
-        if every_steps is not None:
-            self._steps = integer("every_steps", every_steps, at_least=1)
-        if every_epochs is not None:
-            self._epochs = integer("every_epochs", every_epochs, at_least=1)
-        if every_seconds is not None:
-            self._seconds = number("every_seconds", every_seconds, at_least=0)
-        self._fired_step = 0
-        self._fired_time = time.monotonic()
+        # The name is mangled, so that a subclass is free to use any name of its own.
+        self.__timer = Timer(every_steps, every_seconds, every_epochs)
 
     def fire(self, session: Session) -> None:
         """Do the hook's work."""
         raise NotImplementedError(f"{type(self).__name__} must define fire(self, session)")
 
-    def after_restore(self, session: Session) -> None:
-        self._restart_clock(session)
-        self._wake_step = 0
-
     def after_step(self, session: Session) -> None:
-        if self._is_due(session):
-            self._fire(session)
-        if type(self).after_step is PeriodicHook.after_step:
-            self._doze(session.step)
+        if session._hook_context.is_due(self.__timer):
+            self.fire(session)
+            self.__timer.restart(session.step)
 
     def end(self, session: Session) -> None:
-        if session.step != self._fired_step:
-            self._fire(session)
+        if session.step != self.__timer.fired_step:
+            self.fire(session)
+            self.__timer.restart(session.step)
 
-    def _is_due(self, session: Session) -> bool:
-        loop = session._loop
-        return (
-            (self._steps is not None and loop.crossed(self._steps))
-            or (self._own_time_is_up() if self._told_time is None else self._told_time)
-            or (
-                self._epochs is not None
-                and loop.epoch // self._epochs > loop.epoch_before_step // self._epochs
-            )
-            # Firing now, not at the end, puts the result into the last checkpoint.
-            or loop.stop_reason is not None
-        )
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if timer_of(self) is None and "_fired_time" in state:  # as 0.1 pickled its periods
+            periods = (vars(self).pop(name) for name in ("_steps", "_seconds", "_epochs"))
+            self.__timer = Timer(*periods)
 
-    def _own_time_is_up(self) -> bool:
-        return self._seconds is not None and time.monotonic() - self._fired_time >= self._seconds
 
-    def _doze(self, step: int) -> None:
-        if self._epochs is None:
-            steps, seconds = self._steps, self._seconds
-            self._wake_step = math.inf if steps is None else step - step % steps + steps
-            self._wake_time = math.inf if seconds is None else self._fired_time + seconds
-
-    def _fire(self, session: Session) -> None:
-        self.fire(session)
-        # Timed from the end of the work, so that slow work cannot crowd training out.
-        self._restart_clock(session)
-
-    def _restart_clock(self, session: Session) -> None:
-        self._fired_step, self._fired_time = session.step, time.monotonic()
-        if self._told_time:
-            self._told_time = False
+def timer_of(hook: Hook) -> Timer | None:
+    """A periodic hook's timer; None for any other hook."""
+    return getattr(hook, "_PeriodicHook__timer", None)

@@ -20,6 +20,7 @@ from torch.utils.data import DataLoader
 import stepwell as sw
 from stepwell.distributed._control_group import Team
 from stepwell.errors import CheckpointError, ClusterError, NonFiniteError
+from stepwell.hook import timer_of
 from tests.distributed import ranks
 from tests.helpers import assert_same_bits
 from tests.session import runs
@@ -156,7 +157,7 @@ def clocks(folder):
 
     def skew(session):
         if session.step == own(2, 6):
-            hook._fired_time -= 1000
+            timer_of(hook).fired_time -= 1000
 
     train(folder, before=skew, max_steps=9, hooks=[hook])
     return saves

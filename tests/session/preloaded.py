@@ -11,7 +11,8 @@ from stepwell.kernels.rows import distinct_rows
 MODULES = """
     functorch.compile psutil pytest torch._dynamo torch.distributed.fsdp torch.distributed.run
     stepwell.distributed._launch.launcher stepwell.distributed._saving.store
-    stepwell.session._served_loop stepwell.session._team_loop stepwell.summary stepwell.v1
+    stepwell.distributed._servers.strategy stepwell.distributed._strategy
+    stepwell.summary stepwell.v1
     tests.helpers tests.session.runs
 """
 

@@ -14,9 +14,9 @@ from torch.overrides import TorchFunctionMode
 import stepwell as sw
 from stepwell.checkpoint import _pinning, _staging
 from stepwell.errors import NonFiniteError
-from stepwell.session import _device_loop
+from stepwell.session import _loop
 from stepwell.session._buffers import Buffers
-from stepwell.session._faults import first_nan_weight
+from stepwell.session._nan_weights import first_nan_weight
 from stepwell.session.hooks import progress
 from stepwell.session.hooks.summaries import Summaries
 from tests.device import standing_in
@@ -45,6 +45,10 @@ class Reads(TorchFunctionMode):
         return function(*args, **(kwargs or {}))
 
 
+def reads_of(session):
+    return Reads(lambda: session.step + bool(session._current.micro_batches))
+
+
 def network():
     torch.manual_seed(0)
     return nn.Sequential(nn.Linear(2, 3), nn.BatchNorm1d(3), nn.Linear(3, 1))
@@ -67,10 +71,11 @@ def steps_of(session, model):
 @pytest.mark.parametrize("policy", ["stop", "skip", "rollback", "ignore"])
 @pytest.mark.parametrize("accumulate", [1, 2])
 def test_nothing_is_read_between_log_steps(policy, accumulate, tmp_path, monkeypatch):
-    monkeypatch.setattr(_device_loop, "_PERIOD", 8)
+    monkeypatch.setattr(_loop, "_FLUSH_STEPS", 8)
     monkeypatch.setattr(progress, "_READ_SECONDS", 1e9)
     model, bar = network(), progress.ProgressBar(None)
-    bar._seconds, bar._read_at = 0, math.inf
+    bar._read_at = math.inf
+    monkeypatch.setattr(progress, "_DRAW_SECONDS", 0)
     optimizer = sw.optim.SGD(model.parameters(), 0.01, skip_nonfinite=True)
     hooks = [
         Summaries(every_steps=10),
@@ -82,10 +87,8 @@ def test_nothing_is_read_between_log_steps(policy, accumulate, tmp_path, monkeyp
     ]
     options = dict(on_nonfinite=policy, accumulate=accumulate, hooks=hooks, progress=False)
     options |= dict(data=[batch_of(1), batch_of(2)], max_steps=20, model=model, optimizer=optimizer)
-    with standing_in(), sw.Session(tmp_path, **options) as session:
-        loop = session._loop
-        with Reads(lambda: loop.step + bool(loop.batches)) as reads:
-            list(steps_of(session, model))
+    with standing_in(), sw.Session(tmp_path, **options) as session, reads_of(session) as reads:
+        list(steps_of(session, model))
     assert set(reads.steps) - {0} == {1, 8, 10, 16, 20}
     assert reads.steps.count(16) == 2 + (policy == "rollback")  # one for each dtype
 
@@ -240,7 +243,8 @@ def test_buffers_of_every_kind_are_put_back_without_a_read(is_good):
     before |= dict(count=torch.tensor(1), spread=torch.ones(1).expand(3), empty=torch.ones(0))
     for name, value in before.items():
         module.register_buffer(name, value)
-    before, buffers = {name: value.clone() for name, value in before.items()}, Buffers([module])
+    before, buffers = {name: value.clone() for name, value in before.items()}, Buffers()
+    buffers.track([module])
     buffers.keep()
     module.turned[0], module.new, module.flags[1] = NAN, torch.zeros(2), False
     module.count += 1

@@ -254,7 +254,7 @@ def run(folder, *, copy_at=None, copy_to=None):
             if step % 7 == 0:
                 session.save()
             if step % 7 == 1:
-                session._loop.keeper.wait()
+                session._recovery.wait()
 
 
 @pytest.mark.parametrize("kills", [[3], [9], [13, 13], [10, 17], [16]])

@@ -74,7 +74,7 @@ def test_a_fault_after_the_update_costs_no_bit(error, tmp_path):
 
 
 def test_retries_end_unless_training_gets_past_the_fault(tmp_path, monkeypatch):
-    monkeypatch.setattr("stepwell.session._faults._FIRST_PAUSE", 0)
+    monkeypatch.setattr("stepwell.session._retries._FIRST_PAUSE", 0)
     steps = []
 
     def fail(step):

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
-from stepwell.distributed._gradients.all_reduce import Rider, start_adding
+from stepwell.distributed._gradients.all_reduce import PiggybackScalars, start_adding
 from stepwell.distributed._health import failure_detection
 from stepwell.distributed._health.progress import progress
 from stepwell.errors import ClusterError
@@ -54,29 +54,29 @@ class Team:
         note: Any = None,
         *,
         mark: int = 0,
-        ride: bool = False,
+        piggyback: bool = False,
     ) -> Callable[[], Answer]:
         """Begin to add up `numbers` over the ranks. Call the result once, before the next round.
 
         A `note` is any JSON. It goes through the store, so it suits what is rarely said. `what`
-        follows "waiting for" in an error. Ranks that differ in `mark` are out of step. With `ride`,
-        the numbers travel with the next small exchange of gradients, if there is one in time.
+        follows "waiting for" in an error. Ranks that differ in `mark` are out of step. With
+        `piggyback`, the numbers travel with the next small reduction of gradients, if one comes.
         """
         key = f"notes/{self._rounds}"
         self._rounds += 1
-        rider = Rider([mark, note is not None, *numbers])
-        Rider.waiting = rider if ride else None
+        scalars = PiggybackScalars([mark, note is not None, *numbers])
+        PiggybackScalars.waiting = scalars if piggyback else None
         with failure_detection.explained(what):
             if note is not None:
                 self.store.append(key, json.dumps([self.rank, note]) + "\n")
-            wait = None if ride else self._begin(what, rider.numbers)
+            wait = None if piggyback else self._begin(what, scalars.numbers)
 
         def finish() -> Answer:
             with failure_detection.explained(what):
-                if Rider.waiting is rider:
-                    Rider.waiting = None
+                if PiggybackScalars.waiting is scalars:
+                    PiggybackScalars.waiting = None
                 try:
-                    sums = rider.sums or (wait or self._begin(what, rider.numbers))()
+                    sums = scalars.sums or (wait or self._begin(what, scalars.numbers))()
                 finally:
                     progress.held_by = None
                 lines = self.store.get(key).splitlines() if sums[1] else []

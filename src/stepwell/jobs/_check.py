@@ -20,6 +20,7 @@ from stepwell.jobs._groups import group_names, group_rates
 from stepwell.jobs._record import Record
 from stepwell.jobs._run import Run
 from stepwell.jobs._weights import whole_state
+from stepwell.session._checkpoint_manager import CheckpointManager
 
 Findings = dict[str, Any]
 
@@ -99,11 +100,11 @@ def _outlook(run: Run, directory: Path) -> Findings:
     """What `train` would do. A session that is never entered makes the checks, and has no lock."""
     found: Findings = {"directory": str(directory), "would": "start", "step": None, "notes": []}
     session = run.session(directory, [run.job.checkpointer()])
-    assert session._loop.keeper is not None
+    assert isinstance(session._recovery, CheckpointManager)
     try:
         if is_checkpoint(directory) or directory.is_file():
             raise CheckpointError(f"{directory} is one checkpoint or a file, not a run's folder.")
-        session._loop.keeper._store._check_folder()
+        session._recovery.store._check_folder()
         if (path := latest_checkpoint(directory)) is not None:
             found["notes"] = Record(run.job, run.steps).differences(directory)
             step, state = whole_state(path)

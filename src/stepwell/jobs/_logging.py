@@ -7,14 +7,14 @@ import contextvars
 import warnings
 from collections.abc import Iterator
 
-from stepwell.session.hooks import logging
+from stepwell._logging import log_line
 
 _MUTED = contextvars.ContextVar("muted", default=False)
 
 
 def log_line(line: str) -> None:
     if not _MUTED.get():
-        logging.tell(line)
+        log_line(line)
 
 
 @contextlib.contextmanager

@@ -32,6 +32,7 @@ from stepwell.jobs._schedule import Rate
 from stepwell.jobs._warm_start import warm_start
 from stepwell.jobs._workers import Worker
 from stepwell.session import Session
+from stepwell.session._hook_context import context_of
 from stepwell.session._precision import Precision
 
 RESULT = "result.json"  # there only while the run is finished
@@ -183,9 +184,9 @@ class Run:
         metrics = session.losses
         if evaluation is not None:
             if session.step == first_step:  # a finished run, whose evaluation may have changed
-                session._metrics.load_state_dict({})
+                context_of(session).metrics.load_state_dict({})
                 evaluation.fire(session)
-            found = session._metrics.logged_after(session.step - 1).items()
+            found = context_of(session).metrics.logged_after(session.step - 1).items()
             metrics = {n.removeprefix(PREFIX): value for n, value in found if n.startswith(PREFIX)}
         for remark in remarks(job.settings, session.step - self.first_step):
             log_line(remark)

@@ -10,18 +10,30 @@ from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 from torch.nn import Module
 from torch.nn.parameter import is_lazy
 
+from stepwell._compat.modules import non_persistent_buffers, own_buffers
+
 # Running statistics are far smaller. What is larger is a constant, as a rule, and slow to copy.
 _MOST_ELEMENTS = 2**16
+_Place = tuple[dict[str, Tensor | None], str]  # a module's table of buffers, and a name in it
 
 
 class Buffers:
-    def __init__(self, models: Iterable[Module]) -> None:
-        self._candidates = self._places = small_buffers(models)
+    """Copies of the models' small buffers, as they were when the step began."""
+
+    def __init__(self) -> None:
+        self.are_tracked = False
+        self._candidates: list[_Place] = []
+        self._places: list[_Place] = []
         self._kept: list[Tensor] = []
         self._copies: list[Tensor] = []
         self._complete = False  # until lazy layers have made their buffers
 
+    def track(self, models: Iterable[Module]) -> None:
+        self._candidates = self._places = small_buffers(models)
+        self.are_tracked = bool(self._candidates)
+
     def keep(self) -> None:
+        """Copy the buffers as they are now."""
         if not self._candidates:
             return
         current: list[Tensor] = [buffers[name] for buffers, name in self._places]  # type: ignore[misc]
@@ -73,15 +85,14 @@ class Buffers:
         return len(self._kept)
 
 
-def small_buffers(models: Iterable[Module]) -> list[tuple[dict[str, Tensor | None], str]]:
+def small_buffers(models: Iterable[Module]) -> list[_Place]:
     """Where the buffers are that may be running statistics: each one's table and name."""
     modules = {module: None for model in models for module in model.modules()}
     return [
-        (module._buffers, name)
+        (own_buffers(module), name)
         for module in modules
-        for name, buffer in module._buffers.items()
-        if (_is_lazy(buffer) or _is_small(buffer))
-        and name not in module._non_persistent_buffers_set
+        for name, buffer in own_buffers(module).items()
+        if (_is_lazy(buffer) or _is_small(buffer)) and name not in non_persistent_buffers(module)
     ]
 
 

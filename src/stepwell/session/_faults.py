@@ -1,35 +1,48 @@
-"""What to do about non-finite numbers and recoverable faults, and when to give up."""
+"""What a run does about a loss that is not finite, whether it learns of it at once or late."""
 
 from __future__ import annotations
 
-import math
-import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from typing import NamedTuple
 
-import torch
-from torch import Tensor
-from torch.nn import Module
-from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from stepwell._arguments import choice, integer
-from stepwell.errors import NonFiniteError, RecoverableError
+from stepwell._arguments import choice
+from stepwell._strategy import Fault
+from stepwell.errors import NonFiniteError
 from stepwell.optim._options import option_of
-from stepwell.optim._tensors import unwrap
-from stepwell.session._remote import gathered, is_remote, read
+from stepwell.session._retries import Retries
+from stepwell.session._train_state import StepState, TrainState
 
-RECOVERABLE = (RecoverableError, ConnectionError, TimeoutError)
 _POLICIES = ("stop", "skip", "rollback", "ignore")
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 2.0  # seconds
 
 
-class PoisonedWeights(NonFiniteError):
-    """A save was refused, since pruning after it could remove the last usable checkpoint."""
+class StepOutcome(NamedTuple):
+    """What a step's losses showed, when they were read after its update."""
+
+    step: int
+    loss_names: Iterable[str]
+    fault: Fault | None
 
 
-class Faults:
+class LateFault(NamedTuple):
+    """A fault that training has already gone past."""
+
+    message: str
+    bad_step: int | None  # the step count before the batches to leave out; None ends the run
+
+
+class FaultHandler:
+    """Applies `on_nonfinite`. On several ranks it sees only what all have agreed on."""
+
     def __init__(
-        self, policy: str | None, retries: int, optimizers: Mapping[str, Optimizer]
+        self,
+        policy: str | None,
+        retries: Retries,
+        optimizers: Mapping[str, Optimizer],
+        state: TrainState,
+        current: StepState,
+        log_line: Callable[[str], None],
     ) -> None:
         # Such optimizers are shown the bad step, so that their schedules and counts stay right.
         self.optimizers_skip = bool(optimizers) and all(
@@ -37,60 +50,59 @@ class Faults:
         )
         default = "skip" if self.optimizers_skip else "stop"
         self.policy = choice("on_nonfinite", default if policy is None else policy, _POLICIES)
-        self._retries = integer("retries", retries)
-        self.count = 0  # of faults since training last got past one
-        self._step = 0
+        self.retries = retries
+        self.late: LateFault | None = None  # for the loop to act on, where it safely can
+        self.needs_rollback = False  # whether updates were made after a fault
+        self._state, self._current, self._log_line = state, current, log_line
 
-    def may_retry(self, step: int) -> bool:
-        """Count a fault that came after `step` finished steps."""
-        self.count += 1
-        self._step = max(self._step, step)
-        return self.count <= self._retries
+    @property
+    def allows_update(self) -> bool:
+        """Whether the optimizers are to see the gradients of the step in progress."""
+        return self._current.fault is None or self.optimizers_skip
 
-    def fatal(self, fault: str, step: int) -> str | None:
-        """Count a non-finite loss as `may_retry` does. If the run must end, return the message."""
+    @property
+    def can_act_late(self) -> bool:
+        """Whether a fault that is found after the update can be dealt with to the same effect."""
+        return self.policy != "skip" or self.optimizers_skip
+
+    def handle(self, fault: Fault) -> None:
+        """Take in a fault of the step in progress, before its update."""
+        if self._current.fault is not None:
+            return
+        self._current.fault = fault
+        if (message := self._judge(fault)) is not None:
+            self._current.unsafe_to_save = True  # the forward pass may have spoilt statistics
+            raise NonFiniteError(message)
+
+    def handle_late(self, outcome: StepOutcome) -> None:
+        """Draw the conclusions that reading a step's losses at once would have drawn."""
+        (step, names, fault), state, current = outcome, self._state, self._current
+        if fault is not None:
+            if (message := self._judge(fault)) is not None:
+                self.late = LateFault(message, None)
+            elif self.policy == "rollback":
+                # NaN weights come from the step before, whose loss was still finite.
+                self.late = LateFault(fault.message, step - 1 - fault.weights_were_nan)
+            if self.late is not None:
+                self.needs_rollback = current.unsafe_to_save = True
+                return
+        if step == state.step + bool(current.micro_batches):
+            current.loss_names.update(dict.fromkeys(names))
+            current.fault = current.fault or fault
+        if step <= state.step:
+            if names and fault is None:
+                self.retries.note_progress(step)
+            state.metrics.note_caught_up(step, names)
+
+    def _judge(self, fault: Fault) -> str | None:
+        """Count the fault. If the run must end, return the error's message."""
         if self.policy == "stop":
-            return f'{fault}. To train past such steps, pass on_nonfinite="skip" or "rollback".'
-        return None if self.may_retry(step) else f"{fault}. {self.given_up()}"
-
-    def note_progress(self, step: int) -> None:
-        if step > self._step:
-            self.count = 0
-
-    def given_up(self) -> str:
-        return f"Giving up after {self.count} faults in a row (retries={self._retries})."
-
-    def pause(self) -> None:
-        """Leave a peer or a network more time to come back, the more often it has failed."""
-        if self.count > 1:
-            time.sleep(min(_FIRST_PAUSE * 2.0 ** min(self.count - 2, 32), _LONGEST_PAUSE))
-
-
-@torch.no_grad()
-def first_nan_weight(models: Mapping[str, Module]) -> str | None:
-    """Infinite weights pass, since some models use them as masks."""
-    weights = dict(_weights(models))
-    if any(map(is_remote, weights.values())):
-        norms = zip(weights, read(torch._foreach_norm(list(weights.values()))), strict=True)
-        return next((name for name, norm in norms if math.isnan(norm)), None)
-    for name, weight in weights.items():
-        # A sum is the quickest pass. It is also NaN for infinities of both signs.
-        if weight.sum().isnan() and weight.isnan().any():
-            return name
-    return None
-
-
-@torch.no_grad()
-def any_nan_weight(models: Mapping[str, Module]) -> Tensor | bool:
-    """Whether `first_nan_weight` would find one, without waiting for the device."""
-    weights = [weight for _, weight in _weights(models)]
-    return gathered(torch._foreach_norm(weights)).isnan().any() if weights else False
-
-
-def _weights(models: Mapping[str, Module]) -> Iterator[tuple[str, Tensor]]:
-    for model_name, model in models.items():
-        for name, param in model.named_parameters():
-            if is_lazy(param) or not param.requires_grad or param.layout != torch.strided:
-                continue
-            if (local := unwrap(param)).itemsize > 1 and local.numel():
-                yield name if len(models) == 1 else f"{model_name}/{name}", local
+            return (
+                f'{fault.message}. To train past such steps, pass on_nonfinite="skip" or '
+                '"rollback".'
+            )
+        if not self.retries.may_retry(fault.step - 1):
+            return f"{fault.message}. {self.retries.given_up()}"
+        if self.policy == "skip":
+            self._log_line(f"{fault.message}. The step is skipped.")
+        return None

@@ -1,53 +1,169 @@
-"""The order of things within and between steps."""
+"""The order of things within and between steps.
+
+Three parts are passed in: `losses` says when a loss is known, `strategy` who else trains (and
+`consensus` how they agree), and `recovery` where the run goes back to.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import math
-import time
-from collections.abc import Callable, Generator
-from typing import Any, NoReturn, TypeVar
+from collections.abc import Callable, Generator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 from torch import Tensor
+from torch.nn import Module
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from stepwell._rng import state as rng
-from stepwell.data._feed import END, Feed
+from stepwell._strategy import Occasion, Strategy
+from stepwell.data._feed import END
 from stepwell.errors import NonFiniteError, StepwellError
-from stepwell.hook import PeriodicHook
-from stepwell.session._faults import RECOVERABLE, PoisonedWeights, first_nan_weight
-from stepwell.session._keeper import Keeper
-from stepwell.session._loop_state import LoopState
-from stepwell.session._minimizer import Loss
-from stepwell.session.hooks.stopping import StopAtStep
+from stepwell.session._batches import Batches
+from stepwell.session._buffers import Buffers
+from stepwell.session._checkpoint_manager import Recovery
+from stepwell.session._consensus import Consensus
+from stepwell.session._faults import FaultHandler
+from stepwell.session._hook_runner import HookRunner
+from stepwell.session._losses import LossMonitor
+from stepwell.session._minimizer import Loss, Minimizer
+from stepwell.session._nan_weights import PoisonedWeights, first_nan_weight
+from stepwell.session._retries import RECOVERABLE
+from stepwell.session._signals import Signals
+from stepwell.session._train_state import StepState, TrainState
 
 _T = TypeVar("_T")
-# A loop that fails on one batch and starts over must get past it in the end.
-_MOST_RETURNS = 100
+_FLUSH_STEPS = 100  # the summaries' period too, so that one wait for the device serves both
 
 
-class Loop(LoopState):
-    """The loop of one process. Subclasses override what an accelerator or several ranks need."""
+class _StepUndone(BaseException):
+    """Leaves the hooks of a step that should not have been made, past any `except Exception`."""
 
-    __slots__ = ()
 
-    def iterate(self, feed: Feed) -> Generator[Any, None, None]:
+@dataclass(slots=True, kw_only=True)
+class Loop:
+    """Drives a session's steps. docs/internals.md has its states."""
+
+    state: TrainState
+    current: StepState
+    losses: LossMonitor
+    strategy: Strategy
+    consensus: Consensus
+    recovery: Recovery
+    hooks: HookRunner
+    minimizer: Minimizer
+    faults: FaultHandler
+    signals: Signals
+    buffers: Buffers
+    batches: Batches | None  # None without data
+    models: Mapping[str, Module]
+    accumulate: int
+    resumable: bool  # whether the run has a folder
+    step_limits: Sequence[int]
+    log_line: Callable[[str], None]
+
+    has_started: bool = False
+    save_requested: bool = False  # for when the step in progress has ended
+    reader: object = None  # stands for the iterator that began last
+    _is_plain: bool = field(init=False)  # one process and optimizer, with its losses at hand
+
+    def __post_init__(self) -> None:
+        at_hand = not self.losses.is_deferred and not self.consensus.needs_votes
+        self._is_plain = at_hand and self.minimizer.is_plain
+
+    # Entering and leaving
+
+    def start(self, init: Callable[[], int], *, announce: bool) -> None:
+        """Restore the run, or else call `init`, which returns the step to begin at."""
+        self.hooks.begin()
+        if (path := self.recovery.restore()) is not None:
+            self.consensus.reset()
+            if announce:
+                self.log_line(f"Resuming from {path}")
+        elif self.strategy.owns_state:
+            self.state.start_at(init())
+            self.strategy.after_init()
+        if self.faults.policy == "skip" or (self.accumulate > 1 and self.resumable):
+            self.buffers.track(self.models.values())
+        self._after_restore()
+        if self.resumable:
+            self.recovery.check()
+            self.signals.install()
+        self.has_started = True
+        self.finish_pending()
+
+    def end(self) -> None:
+        """The `with` block is being left without an exception."""
+        self._leave_step()
+        self.catch_up()
+        self.finish_pending()
+        self.sync("the end of the run")
+        self.exit_if_signalled()
+        if (late := self.faults.late) is not None:
+            self.faults.late = None
+            raise NonFiniteError(
+                f"{late.message}. That showed only when the loop was left, too late to train "
+                "those steps again, and they were not saved. Leave it with session.request_stop()."
+            )
+        self.state.step = self.strategy.stop(self.state.step)
+        self.hooks.end()
+        self.exit_if_signalled()
+        self.sync("the end of the run")  # for what the hooks have logged
+        self.strategy.finish()
+
+    def exit_if_signalled(self) -> None:
+        """After a signal, save the last finished step and raise `SystemExit`."""
+        if self.signals.received is None:
+            return
+        self.catch_up()
+        self._act_on_late_fault()
+        self.save_now()
+        self.log_line(f"{self.signals.received.name}: saved step {self.recovery.saved_step}.")
+        raise self.signals.exit()
+
+    def explain(self, error: BaseException) -> Exception | None:
+        """An error that says more than the one that is ending the session, if there is one."""
+        clearer = self.strategy.explain(error, self.state.step)
+        if clearer is None and isinstance(error, Exception):
+            with contextlib.suppress(RuntimeError):  # the device itself may be what has failed
+                self.losses.flush()
+            if self.faults.late is not None:
+                return NonFiniteError(self.faults.late.message)
+        return clearer
+
+    def is_between_steps(self) -> bool:
+        """Whether the program itself has control, with no step in progress."""
+        return self.has_started and not (self.current.micro_batches or self.hooks.running)
+
+    # The two ways to make steps
+
+    def iterate(self, batches: Batches) -> Generator[Any, None, None]:
+        state, current, data = self.state, self.current, batches.data
         self._take_over()
         self.reader = reader = object()
         try:
-            while self.batches or self.stop_reason is None:
-                batch = self._fetch(feed)
+            while current.micro_batches or state.stop_reason is None:
+                if self.resumable and not current.micro_batches:
+                    self._mark_step(batches)
+                if self.resumable and (data.may_draw or state.skipped_batches):
+                    batch = batches.fetch(self.exit_if_signalled)
+                else:  # with no workers to lose, and nothing to leave out
+                    batch = data.next()
                 if batch is not END:
-                    self.batch = batch
+                    current.batch = batch
                     self._start_batch()
                     yield batch
-                    if self.batches == self.accumulate:
+                    if current.micro_batches == self.accumulate:
                         self._finish_step()
-                elif self.batches:
+                elif current.micro_batches:
                     self._finish_step()  # a short one, which may also be rolled back
                 else:
-                    self.epoch, self.dropped = feed.finished_epochs, []
-                    self.stop_reason = f"finished epoch {self.epoch}"
+                    self.catch_up()
+                    if not self._act_on_late_fault():
+                        state.epoch, state.skipped_batches = data.finished_epochs, []
+                        state.stop(f"finished epoch {state.epoch}")
         except GeneratorExit:
             # A break, or an exception on its way out. Hooks wait until it is clear which.
             # An older iterator may be collected at any time, and the step is not its own.
@@ -56,315 +172,388 @@ class Loop(LoopState):
             raise
 
     def run(self, function: Callable[..., _T], args: Any, kwargs: dict[str, Any]) -> _T:
-        if self.owed or self.feed is not None:
+        state, current = self.state, self.current
+        if self.hooks.pending or self.batches is not None:
             self._prepare_run()
-        if self.stop_reason is not None and not self.batches:
+        if state.stop_reason is not None and not current.micro_batches:
             raise StepwellError(
-                f"The session has stopped: {self.stop_reason}. Check should_stop() before run()."
+                f"The session has stopped: {state.stop_reason}. Check should_stop() before run()."
             )
         while True:
-            if not self.batches and self.keeper is not None:
-                self._approach_step(self.keeper, None)
+            if self.resumable and not current.micro_batches:
+                self._mark_step(None)
             try:
                 self._start_batch()
-                result = function(*args, **kwargs, **self.fed)
+                result = function(*args, **kwargs, **current.fed)
             except BaseException as error:
                 if isinstance(error, RECOVERABLE) and self._recover(error):
                     continue
-                self.half_made = self.half_made or self.minimizer.stepped
+                current.unsafe_to_save = current.unsafe_to_save or current.stepped
                 self._abandon_step()
                 raise
-            if self.batches == self.accumulate:
+            if current.micro_batches == self.accumulate:
                 self._finish_step()
             return result
 
+    def _take_over(self) -> None:
+        """Training goes on after the loop was left."""
+        self.finish_pending()
+        if self.current.unsafe_to_save and self._must_roll_back():
+            self._finish_step()
+        self._act_on_late_fault()
+
+    def _prepare_run(self) -> None:
+        if self.batches is not None and self.current.micro_batches and self.reader is not None:
+            raise StepwellError(
+                "session.run() is a step of its own, so it cannot be used inside `for batch in "
+                "session`. Call the function directly, or loop over your data without data=."
+            )
+        if not self.current.micro_batches:
+            self._take_over()
+            self.reader = None
+            if self.batches is not None and not self.batches.data.returned:
+                self.batches.data.mark()
+
+    # One step
+
+    def _mark_step(self, batches: Batches | None) -> None:
+        """Mark the moment before a step, which a save records if the step is abandoned."""
+        current = self.current
+        if self.signals.received is not None:
+            self.exit_if_signalled()
+        if current.abandoned:
+            current.abandoned = False
+            if batches is not None and batches.data.returned:
+                return  # the mark is still from before this batch
+        if self.recovery.saved_step is None and (not batches or self.faults.policy == "rollback"):
+            self.save(background=False)  # to have one to go back to
+            # Lazy layers cannot be made lazy again, so the first step's result is needed too.
+            states = (model.state_dict() for model in self.models.values())
+            self.save_requested = any(is_lazy(v) for each in states for v in each.values())
+        if batches is not None:
+            batches.data.mark(generators=batches.data.may_draw or self.accumulate > 1)
+        elif self.accumulate > 1:
+            current.start_rng = rng.capture()
+
+    def _start_batch(self) -> None:
+        state, current = self.state, self.current
+        current.micro_batches = count = current.micro_batches + 1
+        if count > self.accumulate:
+            raise StepwellError("session.run() cannot be called within another step")
+        self.strategy.begin_batch(state.step, current.batch, count, self.accumulate)
+        if count == 1:
+            current.stepped, current.fault = False, None
+            current.loss_names.clear()
+            current.fed.clear()
+            state.epoch_before_step = state.epoch
+            if self.buffers.are_tracked:
+                self.buffers.keep()
+            self.hooks.before_step()
+
     def minimize(self, loss: Loss, optimizer: Optimizer | str | None) -> None:
-        if not self.batches:
-            self._require_step()
-        minimizer, faults = self.minimizer, self.faults
+        current, minimizer, faults = self.current, self.minimizer, self.faults
+        if not current.micro_batches:
+            raise StepwellError(
+                "minimize() belongs inside `for batch in session` or session.run(). To call next() "
+                "yourself, keep the iterator: `batches = iter(session)`."
+            )
         if (  # the usual case, without the calls that the others need
-            optimizer is None
-            and minimizer.is_plain
-            and self.fault is None
+            self._is_plain
+            and optimizer is None
+            and current.fault is None
             and type(loss) is Tensor
             and loss.is_cpu
             and not loss.ndim
             and type(number := loss.item()) is float
             and math.isfinite(number)
         ):
-            self.metrics.record(self.step + 1, "loss", number)
-            self.loss_names["loss"] = None
+            self.state.metrics.record(self.state.step + 1, "loss", number)
+            current.loss_names["loss"] = None
             minimizer.backward_and_step(loss)
             return
-        chosen, parts = minimizer.read(loss, optimizer)
-        for name, part in parts.items():
-            value: float | Tensor = part if faults.policy == "ignore" else part.item()
-            if type(value) is float and not math.isfinite(value):
-                self._note_fault(loss_fault(name, value, self.step + 1))
-            elif self.fault is None:
-                self.metrics.record(self.step + 1, name, value)
-                self.loss_names[name] = None
-        if self.fault is None or faults.optimizers_skip:
-            minimizer.backward(part, chosen, alone=optimizer is not None)  # the last is the total
-            if self.batches == self.accumulate:
-                minimizer.apply(chosen, self.batches)
-
-    def end(self) -> None:
-        self.settle()
-        self.exit_if_signalled()
-        for hook in self.hooks:
-            hook.end(self.session)
-        self.exit_if_signalled()
-
-    def settle(self) -> None:
-        """Do what a `break` left undone."""
-        self._leave_step()
-        if self.owed:
-            self._call_after_step()
-
-    def exit_if_signalled(self) -> None:
-        if self.signals.received is not None:
-            self._save_and_exit()
-
-    def is_at_rest(self) -> bool:
-        """Whether the state is just what the last finished step left."""
-        return not (self.batches or self.abandoned or self.half_made)
-
-    def announce_restore(self) -> None:
-        for hook in self.hooks:
-            if isinstance(hook, PeriodicHook):  # even if a subclass does not call its parent
-                PeriodicHook.after_restore(hook, self.session)
-            hook.after_restore(self.session)
-
-    def note_limits(self) -> None:
-        """Let `should_stop` know of the end without another pass through the loop."""
-        for hook in self.hooks:
-            if type(hook) is StopAtStep:
-                hook.after_step(self.session)
-        if self.feed is not None and self.feed.exhausted:
-            self.stop(f"finished epoch {self.feed.finished_epochs}")
-
-    def _require_step(self) -> None:
-        if not self.batches:
-            raise StepwellError(
-                "minimize() belongs inside `for batch in session` or session.run(). To call next() "
-                "yourself, keep the iterator: `batches = iter(session)`."
-            )
-
-    def _take_over(self) -> None:
-        """Training goes on after the loop was left."""
-        self.settle()
-        if self.half_made and self.fault is not None and self.faults.policy == "rollback":
-            self._finish_step()
-
-    def _prepare_run(self) -> None:
-        if self.feed is not None and self.batches and self.reader is not None:
-            raise StepwellError(
-                "session.run() is a step of its own, so it cannot be used inside `for batch in "
-                "session`. Call the function directly, or loop over your data without data=."
-            )
-        if not self.batches:
-            self._take_over()
-            self.reader = None
-            if self.feed is not None and not self.feed.returned:
-                self.feed.mark()
-
-    def _approach_step(self, keeper: Keeper, feed: Feed | None) -> None:
-        """Mark this moment, which a save records if the step is abandoned."""
-        if self.signals.received is not None:
-            self._save_and_exit()
-        if self.abandoned:
-            self.abandoned = False
-            if feed is not None and feed.returned:
-                return  # the mark is still from before this batch
-        if keeper.saved_step is None and (feed is None or self.faults.policy == "rollback"):
-            keeper.save(background=False)  # to have one to go back to
-            # Lazy layers cannot be made lazy again, so the first step's result is needed too.
-            models = self.session.models.values()
-            keeper.requested = any(is_lazy(v) for m in models for v in m.state_dict().values())
-        if feed is not None:
-            feed.mark(generators=feed.may_draw or self.accumulate > 1)
-        elif self.accumulate > 1:
-            self.marked_generators = rng.capture()
-
-    def _fetch(self, feed: Feed) -> Any:
-        if self.keeper is None:
-            return feed.next()
-        if not self.batches:
-            self._approach_step(self.keeper, feed)
-        if not feed.may_draw and not self.dropped:  # a list, which has no workers to lose
-            return feed.next()
-        try:
-            if self.dropped and not self.batches and not feed.returned:
-                for _ in range(self.dropped.count(self.step) * self.accumulate):
-                    self.signals.fetching(feed.next)
-            return self.signals.fetching(feed.next)
-        except Exception:
-            self.abandoned = not self.batches
-            if not self.signals.explain_failure():
-                raise
-        # The signal has killed the loader's workers. A step that was begun must still be finished.
-        if not self.batches and self.signals.received is not None:
-            self._save_and_exit()
-        self.abandoned = False
-        feed.restart()
-        return self.signals.fetching(feed.next)
-
-    def _start_batch(self) -> None:
-        self.batches += 1
-        if self.batches == 1:
-            self.minimizer.stepped, self.fault = False, None
-            self.loss_names.clear()
-            self.fed.clear()
-            self.epoch_before_step = self.epoch
-            if self.buffers is not None:
-                self.buffers.keep()
-            for hook in self.early_hooks:
-                if self.step >= hook._early_step:
-                    hook.before_step(self.session)
-        elif self.batches > self.accumulate:
-            raise StepwellError("session.run() cannot be called within another step")
+        chosen, parts, total = minimizer.read(loss, optimizer)
+        self.losses.record(parts)
+        if faults.late is not None:
+            self._check_late_fault()
+            return  # the step will be rolled back
+        if is_last := current.micro_batches == self.accumulate:
+            self.consensus.start_vote()
+        # Ranks go on even after a fault, since the others will wait for their gradients.
+        if faults.allows_update or self.consensus.needs_votes:
+            minimizer.backward(total, chosen, alone=optimizer is not None)
+        if is_last:
+            minimizer.reduce(chosen)
+            self.consensus.finish_vote()
+            if faults.allows_update:
+                minimizer.apply(chosen, current.micro_batches)
 
     def _finish_step(self) -> None:
-        if self.fault is not None and self.faults.policy == "rollback":
+        current = self.current
+        if self.consensus.needs_votes:
+            self.consensus.end_step()
+        if self.losses.is_deferred and self._must_catch_up():
+            self.catch_up()
+        if self.faults.late is not None:
+            self._act_on_late_fault()
+        elif current.fault is not None and self._must_roll_back():
             # NaN weights come from the step before, whose loss was still finite.
-            poisoned = first_nan_weight(self.session.models) is not None
-            self._roll_back(self.fault, culprit=self.step - poisoned)
+            were_nan = self.consensus.on_any_rank(first_nan_weight(self.models) is not None)
+            self._roll_back(current.fault.message, bad_step=self.state.step - were_nan)
         else:
             self._count_step()
-            self._call_after_step()
+            self._after_step()
         if self.signals.received is not None:
-            self._save_and_exit()
+            self.exit_if_signalled()
 
     def _count_step(self) -> None:
-        if self.minimizer.pending and (self.fault is None or self.faults.optimizers_skip):
-            self.minimizer.apply(self.session.optimizers, self.batches)
-        self.step += 1
-        if self.fault is not None:
+        state, current, faults, losses = self.state, self.current, self.faults, self.losses
+        if losses.is_deferred:
+            losses.end_step(counted=True)
+        if self.minimizer.pending and faults.allows_update:  # as when the data ran out in mid-step
+            self.minimizer.apply(self.minimizer.optimizers, current.micro_batches)
+        state.advance_to(self.strategy.next_step(state.step))
+        if current.fault is not None:
             self._undo_step()
-        elif self.faults.count:
-            self._note_progress()
-        self.batches, self.half_made = 0, False
-        self.owed = self.hooks
-        if self.feed is not None:
-            self.epoch = self.feed.finished_epochs
+        elif faults.retries.count and not (losses.has_unread_losses or self.consensus.is_behind):
+            faults.retries.note_progress(state.step)
+        current.micro_batches, current.unsafe_to_save = 0, faults.needs_rollback
+        self.hooks.note_step()
+        if self.batches is not None:
+            state.epoch = self.batches.data.finished_epochs
+        if self.strategy.stop_reason is not None:
+            state.stop(self.strategy.stop_reason)
 
-    def _note_progress(self) -> None:
-        self.faults.note_progress(self.step)
+    def _after_step(self) -> None:
+        """Show the step to the hooks, unless it turns out that it must be undone."""
+        state, strategy, consensus = self.state, self.strategy, self.consensus
+        if consensus.needs_votes and consensus.before_hooks():
+            self.sync("the metrics")
+        if self.losses.is_deferred and (due := list(self.hooks.due())):
+            self.catch_up(together=any(map(consensus.is_shared, due)))
+        if self.faults.late is None and strategy.interruption is None:
+            self._call_hooks()
+            strategy.after_step(state.step, state.previous_step)
+        if state.stop_reason is not None:
+            self.catch_up()
+        if self.faults.late is not None:
+            self._act_on_late_fault()
+        elif strategy.interruption is not None:
+            self._rejoin(strategy.interruption)
 
-    def _call_after_step(self) -> None:
-        hooks, self.owed, reason = self.owed, [], self.stop_reason
-        step, now, self.busy = self.step, time.monotonic(), True
+    def _call_hooks(self) -> None:
+        state, reason = self.state, self.state.stop_reason
         try:
-            for hook in hooks:
-                if (
-                    step >= hook._wake_step
-                    or now >= hook._wake_time
-                    or self.stop_reason is not None
-                ):
-                    hook.after_step(self.session)
+            self.hooks.after_step()
+        except _StepUndone:
+            pass
         except PoisonedWeights as error:
-            if self.faults.policy != "rollback" or not self.faults.may_retry(self.step):
+            if self.faults.policy != "rollback" or not self.faults.retries.may_retry(state.step):
                 raise
-            self.stop_reason = reason
-            self._roll_back(str(error).partition(",")[0], culprit=self.step - 1)
+            state.stop_reason = reason
+            self._roll_back(str(error).partition(",")[0], bad_step=state.step - 1)
         except Exception:
-            if hook is hooks[-1] or self.ranks > 1 or not self.signals.explain_failure():
+            was_saving = len(self.hooks.cut_short) == 1  # the last hook is the one that saves
+            if was_saving or self.consensus.needs_votes or not self.signals.explain_failure():
                 raise
             # As a rule, an evaluation whose workers the signal killed. It is repeated on resume.
-            self.owed = hooks[hooks.index(hook) :]
-            self._save_and_exit()
-        finally:
-            self.busy = False
+            self.hooks.pending = self.hooks.cut_short
+            self.exit_if_signalled()
+
+    # A step that the program leaves
+
+    def finish_pending(self) -> None:
+        """Do what a `break`, or the end of the last process, left undone."""
+        self._leave_step()
+        self.flush_and_check()
+        if self.hooks.pending and self.faults.late is None:
+            self._after_step()
 
     def _leave_step(self) -> None:
         """The loop was left in mid-step. The step counts if an optimizer has acted on it."""
-        if not self.batches:
+        current = self.current
+        self.losses.flush()
+        if not current.micro_batches:
             return
-        if self.fault is not None and self.faults.policy == "rollback":
-            self.half_made = True
-        if (self.minimizer.stepped or self._ran_out()) and not self.half_made:
+        if self._must_roll_back():
+            current.unsafe_to_save = True
+        if (current.stepped or self._ran_out()) and not current.unsafe_to_save:
             self._count_step()
-            self.note_limits()
+            self._note_limits()
             return
-        unused = self.batches == 1 and not self.loss_names and self.fault is None
+        unused = current.micro_batches == 1 and not current.loss_names and current.fault is None
         self._abandon_step()
         # Without an optimizer there is no telling whether the batch was trained on.
-        if unused and self.feed is not None and self.reader and self.session.optimizers:
-            self._give_back(self.feed)
+        if unused and self.batches is not None and self.reader and self.minimizer.optimizers:
+            self.batches.give_back()
 
     def _ran_out(self) -> bool:
         """Whether this is a short last step, and `minimize` has had each of its batches."""
-        counts = (self.metrics.entry(name)[2] for name in self.loss_names)
-        return self.feed is not None and self.feed.exhausted and self.batches in counts
-
-    def _give_back(self, feed: Feed) -> None:
-        """The next loop starts with the unused batch, just as a resumed run would."""
-        count = self.returns[1] + 1 if self.returns[0] == self.step else 1
-        if count <= _MOST_RETURNS:
-            feed.give_back(self.batch)
-        else:
-            self.tell(
-                f"The loop was left {count} times in step {self.step + 1}. Its batch is dropped."
-            )
-            count = 0
-        self.returns = self.step, count
+        if self.consensus.needs_votes:  # finishing it takes all ranks; this one may leave alone
+            return False
+        counts = (self.state.metrics.entries[name][2] for name in self.current.loss_names)
+        is_last = self.batches is not None and self.batches.data.exhausted
+        return is_last and self.current.micro_batches in counts
 
     def _abandon_step(self) -> None:
+        with contextlib.suppress(RuntimeError):  # the device itself may be what has failed
+            self.losses.flush()
+        self.losses.end_step(counted=False)
         self._undo_step()
-        self.batches, self.abandoned = 0, True
-
-    def _discard_gradients(self) -> None:
-        self.minimizer.discard()
+        self.current.micro_batches, self.current.abandoned = 0, True
 
     def _undo_step(self) -> None:
         self._discard_gradients()
-        if self.buffers is not None:
-            self.buffers.put_back()
+        self.buffers.put_back()
 
-    def _note_fault(self, fault: str) -> None:
-        if self.fault is not None:
-            return
-        self.fault = fault
-        if (message := self.faults.fatal(fault, self.step)) is not None:
-            self.half_made = True  # the forward pass may have spoilt running statistics
-            raise NonFiniteError(message)
-        if self.faults.policy == "skip":
-            self.tell(f"{fault}. The step is skipped.")
+    def _discard_gradients(self) -> None:
+        self.minimizer.discard()
+        self.consensus.discard_step()
+        self.strategy.discard_step(on_all_ranks=self.current.fault is not None)
 
-    def _recover(self, error: Exception) -> bool:
-        if self.keeper is None:
-            error.add_note("A Session needs a folder to recover from this.")
+    def _note_limits(self) -> None:
+        """Let `should_stop` know of the end without another pass through the loop."""
+        for limit in self.step_limits:
+            if self.state.step >= limit:
+                self.state.stop(f"reached step {limit}")
+        if self.batches is not None and self.batches.data.exhausted:
+            self.state.stop(f"finished epoch {self.batches.data.finished_epochs}")
+
+    # Losses that are read late
+
+    def sync(self, occasion: Occasion, objection: str | None = None) -> str | None:
+        """Read all values from the device, and agree on them with the other ranks."""
+        self.losses.flush()
+        return self.consensus.sync(occasion, objection)
+
+    def flush_and_check(self) -> None:
+        """Read all values from the device, and do not return to a hook past a fault."""
+        self.losses.flush()
+        self._check_late_fault()
+
+    def catch_up(self, *, together: bool = True) -> None:
+        """Read every loss so far. Ranks judge them too, if all of them call this `together`."""
+        self.losses.flush()
+        if together and self.consensus.is_behind:
+            self.consensus.sync("the metrics")
+
+    def _must_catch_up(self) -> bool:
+        if (self.state.step + 1) % _FLUSH_STEPS == 0 or self.current.fault is not None:
+            return True
+        # A rollback needs the batches that are drawn meanwhile to come again.
+        can_rewind = self.reader is not None and self.batches and self.batches.data.can_rewind
+        return self.faults.policy == "rollback" and not can_rewind
+
+    def _check_late_fault(self) -> None:
+        if (late := self.faults.late) is not None:
+            if self.hooks.running:
+                raise _StepUndone
+            if late.bad_step is None:
+                self._act_on_late_fault()
+
+    def _act_on_late_fault(self) -> bool:
+        """Raise the fault or roll back to before it, if there is one."""
+        if (late := self.faults.late) is None:
             return False
-        if not self.faults.may_retry(self.step):
-            error.add_note(self.faults.given_up())
-            return False
-        self.faults.pause()
-        self._roll_back(f"Step {self.step + 1} failed with {error!r}", culprit=None)
+        self.faults.late, self.hooks.pending = None, []
+        if late.bad_step is None:
+            raise NonFiniteError(late.message)
+        self.state.stop_reason = None  # it comes from a step that is undone
+        self._roll_back(late.message, bad_step=late.bad_step)
         return True
 
-    def _roll_back(self, cause: str, *, culprit: int | None) -> None:
-        """Go back to the last checkpoint. The batches that follow step `culprit` are left out."""
-        assert self.keeper is not None
-        self.batches, self.half_made = 0, True
+    # Saving, and going back
+
+    def save(self, *, background: bool) -> None:
+        """Save the last finished step, unless that would store a spoilt state."""
+        state, recovery = self.state, self.recovery
+        self.catch_up()
+        self._check_late_fault()
+        recovery.wait()
+        self.save_requested = False
+        if not recovery.saves or (step := self.strategy.prepare_save(state.step)) is None:
+            return
+        state.step = step
+        if self.current.unsafe_to_save:
+            if recovery.saved_step != step:
+                self.log_line(f"Step {step} is not saved, since the next one was left half made.")
+            return
+        own = None if self.faults.policy == "ignore" else first_nan_weight(self.models)
+        if name := self.sync("a save", own):
+            raise PoisonedWeights(
+                f"The parameter {name!r} holds NaN after step {step}, which was not saved. "
+                "An optimizer with skip_nonfinite=True does not apply such gradients."
+            )
+        recovery.before_save()
+        self.losses.flush()  # for what the listener has logged
+        recovery.save(step, state.metrics.logged_after(step - 1))
+        if not background:
+            recovery.wait()
+
+    def save_now(self) -> None:
+        """Have the last finished step on disk."""
+        self.recovery.wait()
+        if self.recovery.saved_step != self.state.step:
+            self.save(background=False)
+
+    def _must_roll_back(self) -> bool:
+        return self.current.fault is not None and self.faults.policy == "rollback"
+
+    def _recover(self, error: Exception) -> bool:
+        """Go back after a recoverable error, or else add to it why not."""
+        self.flush_and_check()
+        retries = self.faults.retries
+        if self.consensus.needs_votes:
+            error.add_note("One rank cannot go back alone. Start all again, and the run resumes.")
+        elif not self.resumable:
+            error.add_note("A Session needs a folder to recover from this.")
+        elif not retries.may_retry(self.state.step):
+            error.add_note(retries.given_up())
+        else:
+            retries.pause()
+            self._roll_back(f"Step {self.state.step + 1} failed with {error!r}", bad_step=None)
+            return True
+        return False
+
+    def _rejoin(self, cause: Exception) -> None:
+        """Go back after the loss of state that other processes held."""
+        if self.signals.received is not None:  # which has as a rule reached them too
+            raise self.signals.exit()
+        if self.strategy.owns_state and not self.resumable:
+            cause.add_note("A Session needs a folder to recover from this.")
+            raise cause
+        if not self.faults.retries.may_retry(self.state.step):
+            cause.add_note(self.faults.retries.given_up())
+            raise cause
+        self.hooks.pending, self.state.stop_reason = [], None
+        self._roll_back(str(cause), bad_step=None)
+
+    def _roll_back(self, cause: str, *, bad_step: int | None) -> None:
+        """Go back to the last checkpoint. The batches that follow `bad_step` are left out."""
+        state, current = self.state, self.current
+        self.losses.flush()
+        self.losses.end_step(counted=False)
+        self.strategy.before_rollback()
+        current.micro_batches, current.unsafe_to_save = 0, True
         self._discard_gradients()
-        for optimizer in self.session.optimizers.values():
+        for optimizer in self.minimizer.optimizers.values():
             optimizer.zero_grad()
-        dropped = self.dropped if culprit is None else [*self.dropped, culprit]
-        self.keeper.roll_back()
-        self.dropped = dropped if self.feed is not None else []
-        self.abandoned = self.half_made = False
-        self.tell(f"{cause}. Going back to step {self.step}.")
-        self.announce_restore()
+        skipped = state.skipped_batches + ([] if bad_step is None else [bad_step])
+        self.recovery.rollback()
+        self.consensus.reset()
+        state.skipped_batches = [] if self.batches is None else skipped
+        current.abandoned = current.unsafe_to_save = self.faults.needs_rollback = False
+        self.faults.late = None
+        self.log_line(f"{cause}. Going back to step {state.step}.")
+        self._after_restore()
 
-    def _save_and_exit(self) -> NoReturn:
-        assert self.keeper is not None
-        assert self.signals.received is not None
-        self.keeper.save_now()
-        self.tell(f"{self.signals.received.name}: saved step {self.keeper.saved_step}.")
-        raise self.signals.exit()
-
-
-def loss_fault(name: str, value: float, step: int) -> str:
-    label = "loss" if name == "loss" else f"loss {name!r}"
-    return f"The {label} is {value} in step {step}"
+    def _after_restore(self) -> None:
+        state, strategy = self.state, self.strategy
+        state.start_at(strategy.join(state.step))
+        self.hooks.after_restore()
+        if strategy.needs_checkpoint and self.recovery.saved_step is None:
+            self.save(background=False)
+        strategy.start(state.step)
+        if strategy.stop_reason is not None:
+            state.stop(strategy.stop_reason)
+        self.sync("the start")
+        self._note_limits()

@@ -1,126 +1,89 @@
-"""Where a run stands, and what its hooks and its keeper may ask of it."""
+"""Saves what is each process's own: its place in the run and the data, and its generators."""
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+from torch.amp.grad_scaler import GradScaler
+from torch.nn import Module
 
 from stepwell._rng import state as rng
 from stepwell.data._feed import Feed
-from stepwell.hook import Hook
-from stepwell.session._buffers import Buffers
-from stepwell.session._faults import Faults
-from stepwell.session._keeper import Keeper
-from stepwell.session._metrics import Metrics
-from stepwell.session._minimizer import Minimizer
-from stepwell.session._signals import Signals
-from stepwell.session.hooks.logging import tell
-
-if TYPE_CHECKING:
-    from stepwell.session._session import Session
-
-_T = TypeVar("_T")
+from stepwell.session._buffers import small_buffers
+from stepwell.session._hook_runner import HookRunner
+from stepwell.session._train_state import StepState, TrainState
 
 
-@dataclass(slots=True)
+@dataclass
 class LoopState:
-    """The methods suit one process on the CPU. Other loops override those that they must."""
+    """The loop's part of a checkpoint. Its keys are a stored format."""
 
-    stop_lag: ClassVar[int] = 0  # steps that may follow a request to stop
+    state: TrainState
+    current: StepState
+    hooks: HookRunner
+    data: Feed | None
+    scaler: GradScaler | None
+    rank: int
 
-    session: Session
-    hooks: list[Hook]
-    feed: Feed | None
-    accumulate: int
-    minimizer: Minimizer
-    faults: Faults
-    early_hooks: list[Hook] = field(init=False)  # those with a before_step
-    keeper: Keeper | None = None  # None without a folder
-    buffers: Buffers | None = None  # None unless a step may have to be undone
-    signals: Signals = field(default_factory=Signals)
-    metrics: Metrics = field(default_factory=Metrics)
+    def capture(self) -> dict[str, Any]:
+        """The state after the last finished step, even if a later one was begun and abandoned."""
+        current = self.current
+        if self.data is not None and current.abandoned:
+            data, generators = self.data.marked_state()
+        else:
+            generators = rng.to_state((current.abandoned and current.start_rng) or rng.capture())
+            data = {} if self.data is None else self.data.state_dict()
+        return {
+            **self.state.state_dict(),
+            **self.hooks.state_dict(),
+            "losses": [] if current.abandoned else list(current.loss_names),
+            "data": data,
+            "scaler": self.scaler and self.scaler.state_dict(),
+            "generators": generators,
+        }
 
-    rank: int = 0
-    ranks: int = 1
+    def restore(self, saved: dict[str, Any], step: int, saved_ranks: int) -> None:
+        self.state.load_state_dict(saved, step)
+        self.hooks.load_state_dict(saved)
+        self.current.loss_names = dict.fromkeys(saved.get("losses", ()))
+        if self.data is not None and saved.get("data"):
+            self.data.load_state_dict(saved["data"])
+        if self.scaler is not None and saved.get("scaler"):
+            self.scaler.load_state_dict(saved["scaler"])
+        if "generators" in saved and self.rank < saved_ranks:  # a new rank keeps its own
+            rng.restore(saved["generators"])
 
-    step: int = 0
-    epoch: int = 0
-    epoch_before_step: int = 0
-    stop_reason: str | None = None
-    dropped: list[int] = field(default_factory=list)  # steps whose batches a rollback passes over
-    owed: list[Hook] = field(default_factory=list)  # those yet to see the step just finished
-    busy: bool = True  # starting, or calling after_step: no time for a save
-    reader: object = None  # stands for the iterator that began last
-    returns: tuple[int, int] = (0, 0)  # a step, and how often its first batch was given back
 
-    # Of the step in progress, or the one just finished.
-    batches: int = 0
-    batch: Any = None
-    fed: dict[str, Any] = field(default_factory=dict)
-    loss_names: dict[str, None] = field(default_factory=dict)
-    fault: str | None = None  # its non-finite loss
-    abandoned: bool = False  # it was begun, and left before any update
-    marked_generators: rng.Snapshot | None = None  # as it began, in `run`
-    half_made: bool = False  # it was left in a state that must not be saved
+@dataclass
+class WorkerState:
+    """What a worker on parameter servers sends to its chief, which saves for it."""
 
-    def __post_init__(self) -> None:
-        self.early_hooks = [
-            hook
-            for hook in self.hooks
-            if getattr(hook.before_step, "__func__", None) is not Hook.before_step
-        ]
+    loop: LoopState
+    models: Mapping[str, Module]
+    others: Mapping[str, Any]  # the session's `state=`
 
-    def keeper_kind(self) -> type[Keeper]:
-        return Keeper
+    def state_dict(self) -> dict[str, Any]:
+        state, data, scaler = self.loop.state, self.loop.data, self.loop.scaler
+        return {
+            "epochs": (state.epoch, state.epoch_before_step),
+            "data": None if data is None else data.state_dict(),
+            "generators": rng.to_state(rng.capture()),
+            "scaler": scaler and scaler.state_dict(),
+            "buffers": [each.detach().to("cpu", copy=True) for each in self._buffers()],
+            "state": {name: each.state_dict() for name, each in self.others.items()},
+        }
 
-    def crossed(self, period: int) -> bool:
-        """Whether the step just finished reached a multiple of `period`."""
-        return self.step % period == 0
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state["buffers"]:  # or they stay the chief's
+            for buffer, saved in zip(self._buffers(), state["buffers"], strict=True):
+                buffer.detach().copy_(saved)
+        for name, each in self.others.items():
+            each.load_state_dict(state["state"][name])
+        self.loop.restore(state, self.loop.state.step, saved_ranks=self.loop.rank + 1)
 
-    def begin(self) -> None:
-        """The session is being entered."""
-
-    def initialised(self) -> None:
-        """The run starts afresh, and `init` has been called."""
-
-    def explain(self, error: BaseException) -> Exception | None:
-        """An error that says more than the one that is ending the session."""
-        return None
-
-    def tell(self, line: str) -> None:
-        if self.rank == 0:
-            tell(line)
-
-    def stop(self, reason: str) -> None:
-        """Stop for a reason that every rank sees at the same moment."""
-        if self.stop_reason is None:
-            self.stop_reason = reason
-
-    def request_stop(self, reason: str) -> None:
-        self.stop(reason)
-
-    def look(self) -> None:
-        """Bring the metrics up to date, where they wait on a device. A fault is only noted."""
-
-    def review(self) -> None:
-        """Look, and do not return to a hook if training has gone on past a fault."""
-
-    def share(self, hook: Hook) -> None:
-        """Make all that was logged so far a mean over the ranks."""
-
-    def share_metric(self, name: str) -> None:
-        """See to it that all ranks have the same value of this metric."""
-
-    def objection_to_saving(self, own: str | None) -> str | None:
-        """This rank's, or another's."""
-        return own
-
-    def evaluating(self) -> contextlib.AbstractContextManager[object]:
-        """A block in which ranks may make different numbers of forward passes."""
-        return contextlib.nullcontext()
-
-    def despite_signals(self, work: Callable[[], _T]) -> _T:
-        """Do a hook's work, in which a signal may kill a loader's workers."""
-        return work()
+    def _buffers(self) -> Iterator[Tensor]:
+        buffers = (table[name] for table, name in small_buffers(self.models.values()))
+        return (each for each in buffers if each is not None)

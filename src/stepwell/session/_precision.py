@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
@@ -15,12 +15,17 @@ _NAMES = ("float32", "bfloat16", "float16")
 
 
 class Precision:
-    def __init__(self, precision: str | torch.dtype, parameters: Iterable[Tensor]) -> None:
+    def __init__(
+        self,
+        precision: str | torch.dtype,
+        parameters: Iterable[Tensor],
+        scaler: Callable[[str], GradScaler] = GradScaler,
+    ) -> None:
         name = choice("precision", str(precision).removeprefix("torch."), _NAMES)
         self._dtype: torch.dtype = getattr(torch, name)
         self.device = next((p.device.type for p in parameters if not p.is_cpu), "cpu")
         self.mixed = name != "float32"
-        self.scaler = GradScaler(self.device) if name == "float16" else None
+        self.scaler = scaler(self.device) if name == "float16" else None
 
     def autocast(self, *, enabled: bool = True) -> contextlib.AbstractContextManager[object]:
         if not self.mixed:

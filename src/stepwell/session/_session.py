@@ -1,3 +1,5 @@
+"""The public face of the loop, and the one place where its parts are chosen."""
+
 from __future__ import annotations
 
 import contextlib
@@ -9,19 +11,34 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from typing import Any, Literal, Self, TypeVar
 
 import torch
+import torch.distributed as dist
 from torch.nn import Module
 from torch.optim import Optimizer
 
 from stepwell._arguments import flag, integer, number
+from stepwell._logging import log_line
+from stepwell._strategy import Run, SingleProcess, Strategy
 from stepwell.errors import StepwellError
 from stepwell.hook import Hook
+from stepwell.session._batches import Batches
 from stepwell.session._buffers import Buffers
-from stepwell.session._faults import Faults
+from stepwell.session._checkpoint_manager import CheckpointManager, NoRecovery, Recovery
+from stepwell.session._consensus import Consensus
+from stepwell.session._devices import is_on_accelerator
+from stepwell.session._faults import FaultHandler
+from stepwell.session._hook_context import HookContext
+from stepwell.session._hook_runner import HookRunner
+from stepwell.session._loop import Loop
+from stepwell.session._loop_state import LoopState, WorkerState
+from stepwell.session._losses import DeferredLosses, EagerLosses, LossMonitor
 from stepwell.session._minimizer import Loss, Minimizer, parameters
 from stepwell.session._precision import Precision
-from stepwell.session._remote import is_remote
-from stepwell.session._roles import Role, choose_role
+from stepwell.session._rank_consensus import RankConsensus
+from stepwell.session._retries import Retries
+from stepwell.session._signals import Signals
 from stepwell.session._state import RunState
+from stepwell.session._train_state import StepState, TrainState
+from stepwell.session.hooks._rank_state import OwnBuffers
 from stepwell.session.hooks.checkpointing import Checkpointer
 from stepwell.session.hooks.progress import progress_hook
 from stepwell.session.hooks.stopping import StopAtStep
@@ -72,42 +89,81 @@ class Session:
             raise ValueError(f"epochs={epochs!r} needs data=. Without data, use max_steps.")
         epochs = None if epochs is None else integer("epochs", epochs)
         accumulate = integer("accumulate", accumulate, at_least=1)
-        role = self._role(flag("distributed", distributed))
-        feed = None if data is None else role.feed(data, epochs, resumable=directory is not None)
-        faults = Faults(on_nonfinite, retries, self.optimizers)
-        if faults.policy == "rollback" and directory is None:
-            raise ValueError('on_nonfinite="rollback" needs a folder to keep checkpoints in')
-        self._precision = Precision(precision, self._parameters())
         self._init, self._progress = init, flag("progress", progress)
+        self._train_state, self._current = train_state, current = TrainState(), StepState()
+        strategy = _strategy_for(self.optimizers, distributed=flag("distributed", distributed))
+        log = log_line if strategy.rank == 0 else lambda _: None
+        resumable, signals, buffers = directory is not None, Signals(), Buffers()
+        self._data = None if data is None else strategy.iterator(data, epochs, resumable=resumable)
+        self._precision = Precision(precision, self._parameters(), strategy.scaler)
+        faults = FaultHandler(
+            on_nonfinite, Retries(retries), self.optimizers, train_state, current, log
+        )
+        if faults.policy == "rollback" and not resumable:
+            raise ValueError('on_nonfinite="rollback" needs a folder to keep checkpoints in')
+        strategy.check(self.optimizers, faults.policy)
 
-        # The limit goes first, so that hooks know the last step. Saving goes last, to include them.
         hooks = _checked_hooks(hooks)
-        self._checkpointer = checkpointer = _checkpointer(hooks, save_steps, save_seconds, keep)
-        if directory is None and checkpointer in hooks:
-            raise ValueError("A Checkpointer needs a Session made with a folder")
-        hooks = [hook for hook in hooks if hook is not checkpointer]
-        limits = []
-        if max_steps is not None:
-            limits.append(integer("max_steps", max_steps))
-            hooks.insert(0, StopAtStep(max_steps))
-        if epochs is not None and feed is not None and feed.length is not None:
-            limits.append(math.ceil(epochs * feed.length / accumulate))
-        hooks.sort(key=lambda hook: isinstance(hook, Summaries))
-        has_summaries = hooks and isinstance(hooks[-1], Summaries)
-        if flag("summaries", summaries) and directory is not None and not has_summaries:
-            hooks.append(Summaries())
-        if progress and role.is_chief:
-            hooks.append(progress_hook(min(limits, default=None)))
-        hooks = role.hooks(hooks)
-        if directory is not None:
-            hooks.append(checkpointer)
-
-        minimizer = Minimizer(self.optimizers, accumulate, self._precision.scaler)
-        self._loop = role.loop(self, hooks, feed, accumulate, minimizer, faults)
-        self._metrics = self._loop.metrics
+        self._checkpointer = _checkpointer(hooks, save_steps, save_seconds, keep)
+        limits = [] if max_steps is None else [integer("max_steps", max_steps)]
+        if epochs is not None and self._data is not None and self._data.length is not None:
+            limits.append(math.ceil(epochs * self._data.length / accumulate))
+        # The limit goes first, so that hooks know the last step.
+        hooks = hooks if max_steps is None else [StopAtStep(max_steps), *hooks]
+        total = min(limits, default=None)
+        hooks = self._arranged(hooks, strategy, total, summaries=flag("summaries", summaries))
+        runner = HookRunner(self, hooks, train_state)
         self._state = RunState(self.models, self.optimizers, state, hooks)
-        if directory is not None:
-            self._loop.keeper = checkpointer._keeper_for(self)
+        scaler = self._precision.scaler
+        self._loop_state = LoopState(
+            train_state, current, runner, self._data, scaler, strategy.rank
+        )
+
+        defers = faults.can_act_late and strategy.may_defer_losses(
+            any(map(is_on_accelerator, self._parameters()))
+        )
+        consensus = Consensus(train_state, faults)
+        if strategy.voting is not None:
+            consensus = RankConsensus(
+                train_state,
+                faults,
+                voting=strategy.voting,
+                rank=strategy.rank,
+                current=current,
+                hooks=runner,
+                signals=signals,
+                optimizers=self.optimizers.values(),
+                accumulate=accumulate,
+                losses_are_deferred=defers,
+            )
+        losses: LossMonitor = EagerLosses(train_state, current, faults, consensus)
+        if defers:
+            losses = DeferredLosses(train_state, current, faults, consensus, self.models, buffers)
+        batches = None
+        if self._data is not None:
+            batches = Batches(self._data, train_state, current, signals, accumulate, log)
+        self._recovery = self._recovery_for(strategy)
+        self._loop = Loop(
+            state=train_state,
+            current=current,
+            losses=losses,
+            strategy=strategy,
+            consensus=consensus,
+            recovery=self._recovery,
+            hooks=runner,
+            minimizer=Minimizer(self.optimizers, accumulate, scaler, strategy, current),
+            faults=faults,
+            signals=signals,
+            buffers=buffers,
+            batches=batches,
+            models=self.models,
+            accumulate=accumulate,
+            resumable=resumable,
+            step_limits=[hook._step for hook in hooks if type(hook) is StopAtStep],
+            log_line=log,
+        )
+        self._hook_context = HookContext(self._loop)
+        self._recorder = losses.recorder
         self._cleanup: contextlib.ExitStack | None = None
         self._used = False
         self._iterators: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
@@ -115,12 +171,12 @@ class Session:
     @property
     def step(self) -> int:
         """The number of finished steps."""
-        return self._loop.step
+        return self._train_state.step
 
     @property
     def epoch(self) -> int:
         """The number of finished epochs."""
-        return self._loop.epoch
+        return self._train_state.epoch
 
     @property
     def epoch_ended(self) -> bool:
@@ -128,60 +184,62 @@ class Session:
 
         Under `accumulate` it waits for that step's last batch, so that a loop sees it once.
         """
-        loop = self._loop
         return (
-            (feed := loop.feed) is not None
-            and feed.finished_epochs > loop.epoch_before_step
-            and (loop.batches in (0, loop.accumulate) or feed.exhausted)
+            (data := self._data) is not None
+            and data.finished_epochs > self._train_state.epoch_before_step
+            and (self._current.micro_batches in (0, self._loop.accumulate) or data.exhausted)
         )
 
     @property
     def batch(self) -> Any:
         """The latest batch of `data`."""
-        return self._loop.batch
+        return self._current.batch
 
     @property
     def feed(self) -> dict[str, Any]:
         """What hooks have supplied for the current step. `run` passes it on as keywords."""
-        return self._loop.fed
+        return self._current.fed
 
     @property
     def metrics(self) -> Mapping[str, float]:
         """The latest value of each loss, and of each name given to `log`."""
-        return self._metrics
+        return self._recorder
 
     @property
     def losses(self) -> dict[str, float]:
         """What `minimize` was given in the current step, or in the one just finished."""
-        self._loop.look()
-        return {name: self._metrics[name] for name in self._loop.loss_names}
+        self._loop.losses.flush()
+        return {name: self._recorder[name] for name in self._current.loss_names}
 
     @property
     def stop_reason(self) -> str | None:
         """Why the run is stopping, or None while it goes on."""
-        return self._loop.stop_reason
+        return self._train_state.stop_reason
 
     def should_stop(self) -> bool:
-        return self._loop.stop_reason is not None
+        """Whether the loop is to end, as it does by itself in `for batch in session`."""
+        return self._train_state.stop_reason is not None
 
     def request_stop(self, reason: str = "a stop was requested") -> None:
         """End the loop once the step in progress has finished.
 
         On several ranks, a request that comes after `minimize` may take one more step.
         """
-        self._loop.request_stop(reason)
+        self._loop.consensus.request_stop(reason)
 
     def save(self) -> None:
         """Save a checkpoint and wait for it. Within a step, save when the step has ended."""
         self._entered()
-        if (keeper := self._loop.keeper) is None:
+        loop = self._loop
+        if not loop.resumable:
             raise StepwellError("save() needs a Session made with a folder")
-        keeper.requested, self._checkpointer._wake_step = True, 0
-        if not self._loop.batches and not self._loop.busy:
-            self._loop.settle()
-            keeper.wait()
-            if keeper.requested:
-                keeper.save(background=False)
+        loop.save_requested = True
+        loop.hooks.wake(self._checkpointer)
+        if loop.is_between_steps():
+            loop.finish_pending()
+            loop.recovery.wait()
+            if loop.save_requested:
+                loop.save(background=False)
 
     def on_close(self, callback: Callable[[], object]) -> None:
         """Call `callback` when the `with` block is left, with or without an exception."""
@@ -189,15 +247,16 @@ class Session:
 
     def log(self, values: Mapping[str, Any] | None = None, /, **named: Any) -> None:
         """Record numbers or one-element tensors for this step."""
-        loop, named = self._loop, {**values, **named} if values else named
-        if loop.batches:
+        loop, step = self._loop, self._train_state.step
+        named = {**values, **named} if values else named
+        if self._current.micro_batches:
             for name, value in named.items():
-                self._metrics.record(loop.step + 1, name, value)
+                self._recorder.record(step + 1, name, value)
             return
         for name, value in named.items():
-            self._metrics.record_late(loop.step, name, value)
-        if not loop.busy and not loop.owed and self._checkpointer._follows(named):
-            loop.owed = [self._checkpointer]  # the next step would change the weights
+            self._recorder.record_late(step, name, value)
+        if self._checkpointer._follows(named) and loop.is_between_steps():
+            loop.hooks.repeat(self._checkpointer)  # the next step would change the weights
 
     def autocast(self) -> contextlib.AbstractContextManager[object]:
         """Run a forward pass in the session's `precision`. In float32 this does nothing."""
@@ -228,9 +287,9 @@ class Session:
 
     def __iter__(self) -> Iterator[Any]:
         self._entered()
-        if self._loop.feed is None:
+        if self._loop.batches is None:
             raise StepwellError("Iterating needs a Session made with data=. Or use session.run().")
-        self._iterators.add(iterator := self._loop.iterate(self._loop.feed))
+        self._iterators.add(iterator := self._loop.iterate(self._loop.batches))
         return iterator
 
     def __enter__(self) -> Self:
@@ -250,7 +309,7 @@ class Session:
         try:
             if error_type is None:
                 loop.end()
-            elif isinstance(error, Exception) and loop.feed is None and loop.is_at_rest():
+            elif isinstance(error, Exception) and self._data is None and self._current.is_at_rest():
                 loop.exit_if_signalled()  # which has killed the workers of the user's own loader
         except BaseException as later:
             self._close_after(later)
@@ -259,44 +318,60 @@ class Session:
         if error_type is None and loop.signals.received is not None:  # it came while closing
             raise loop.signals.exit()
 
-    def _role(self, distributed: bool) -> Role:
-        on_device = any(map(is_remote, self._parameters()))
-        return choose_role(distributed, self.optimizers.values(), on_device=on_device)
+    def _arranged(
+        self, hooks: list[Hook], strategy: Strategy, total_steps: int | None, *, summaries: bool
+    ) -> list[Hook]:
+        """This process's hooks in order. Summaries and saving go last, to include the others."""
+        checkpointer, has_folder = self._checkpointer, self.directory is not None
+        if not has_folder and checkpointer in hooks:
+            raise ValueError("A Checkpointer needs a Session made with a folder")
+        writing: list[Hook] = [hook for hook in hooks if isinstance(hook, Summaries)]
+        own = [h for h in hooks if h is not checkpointer and not isinstance(h, Summaries)]
+        if strategy.rank == 0:
+            own += writing or ([Summaries()] if summaries and has_folder else [])
+            own += [progress_hook(total_steps)] if self._progress else []
+        elif strategy.world_size > 1:
+            own.insert(0, OwnBuffers())
+        return [*strategy.hooks(), *own, *([checkpointer] if has_folder else [])]
+
+    def _recovery_for(self, strategy: Strategy) -> Recovery:
+        if self.directory is None or not strategy.owns_state:
+            return NoRecovery()
+        hook = self._checkpointer
+        return CheckpointManager(
+            hook._store_for(self, self.directory, strategy.world_size),
+            self._state,
+            self._loop_state,
+            before_save=lambda: hook._before_save(self),
+            after_save=hook._after_save if strategy.rank == 0 else lambda *_: None,
+        )
 
     def _parameters(self) -> list[torch.Tensor]:
         weights = (param for each in self.models.values() for param in each.parameters())
         return [*parameters(*self.optimizers.values()), *weights]
 
     def _start(self) -> None:
-        loop, keeper = self._loop, self._loop.keeper
-        self.on_close(loop.signals.uninstall)  # last, when no worker is left to die
-        loop.begin()
-        if keeper is not None:
-            keeper.open()
-            self.on_close(keeper.close)
-        if loop.feed is not None:
-            self.on_close(loop.feed.close)
+        loop, cleanup = self._loop, self._entered()
+        cleanup.callback(loop.signals.uninstall)  # last, when no worker is left to die
+        loop.consensus.setup(cleanup)
+        last_step = min(loop.step_limits, default=None)
+        own_state = WorkerState(self._loop_state, self.models, self._state.others)
+        run = Run(self.models, self.optimizers, loop.resumable, last_step, own_state)
+        loop.strategy.setup(run, cleanup)
+        loop.recovery.open()
+        cleanup.callback(lambda: loop.recovery.close(wait=not loop.signals.impatient))
+        if self._data is not None:
+            cleanup.callback(self._data.close)
         for optimizer in self.optimizers.values():
-            self.on_close(optimizer.register_step_post_hook(loop.minimizer.note_step).remove)
-        for hook in loop.hooks:
-            hook.begin(self)
-        restored = keeper is not None and keeper.restore(announce=self._progress)
-        if not restored and self._init is not None:
-            origin: Any = self._init()
-            if getattr(origin, "resumes", False) is True and origin.step is not None:
-                loop.step = integer("The step that init= returned", origin.step)
-        if not restored:
-            loop.initialised()
-        if loop.faults.policy == "skip" or (loop.accumulate > 1 and keeper is not None):
-            loop.buffers = Buffers(self.models.values())
-        loop.announce_restore()
-        if restored:
-            loop.note_limits()
-        if keeper is not None:
-            keeper.check()
-            loop.signals.install()
-        loop.busy = False
-        loop.settle()
+            cleanup.callback(optimizer.register_step_post_hook(loop.minimizer.note_step).remove)
+        loop.start(self._initialise, announce=self._progress)
+
+    def _initialise(self) -> int:
+        """Call `init`, and return the step at which the run begins."""
+        origin: Any = None if self._init is None else self._init()
+        if getattr(origin, "resumes", False) is True and origin.step is not None:
+            return integer("The step that init= returned", origin.step)
+        return 0
 
     def _entered(self) -> contextlib.ExitStack:
         if self._cleanup is None:
@@ -317,6 +392,26 @@ class Session:
             cleanup.callback(_close_iterator, iterator)
         # Told of no error, the stack would cut the one being handled out of a later one's chain.
         cleanup.__exit__(*sys.exc_info())
+
+
+def _strategy_for(optimizers: Mapping[str, Optimizer], *, distributed: bool) -> Strategy:
+    """A process on its own imports nothing of `stepwell.distributed`."""
+    if not distributed or not dist.is_available():
+        return SingleProcess()
+    for optimizer in optimizers.values():
+        if (replica := vars(optimizer).pop("_replica", None)) is not None:  # from `use_servers`
+            from stepwell.distributed._servers.strategy import ParameterServer
+
+            return ParameterServer(replica)
+    if not dist.is_initialized() and os.environ.get("TORCHELASTIC_RUN_ID"):
+        from stepwell.distributed import init
+
+        init()  # or each of torchrun's processes would train alone
+    if not dist.is_initialized() or dist.get_world_size() == 1:
+        return SingleProcess()
+    from stepwell.distributed._strategy import DataParallel
+
+    return DataParallel()
 
 
 def _close_iterator(iterator: Generator[Any, None, None]) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
@@ -18,6 +17,7 @@ from stepwell._rng import state as rng
 from stepwell.checkpoint import _modules, _shards
 from stepwell.errors import CheckpointError
 from stepwell.hook import Hook
+from stepwell.session._hook_runner import named_hooks
 from stepwell.session._minimizer import parameters
 
 Tree = dict[str, Any]
@@ -34,8 +34,8 @@ class RunState:
         hooks: Iterable[Hook],
     ) -> None:
         self._models, self._optimizers = models, optimizers
-        self._others = _checked_others(others)
-        self.hooks = _named(hooks)
+        self.others = _checked_others(others)
+        self.hooks = named_hooks(hooks)
 
     def capture(self, session_part: Tree) -> Tree:
         """The tensors in the result are the live ones, not copies."""
@@ -46,7 +46,7 @@ class RunState:
         return {
             "models": models,
             "optimizers": {name: each.state_dict() for name, each in self._optimizers.items()},
-            "state": {name: each.state_dict() for name, each in self._others.items()},
+            "state": {name: each.state_dict() for name, each in self.others.items()},
             "hooks": {
                 name: state for name, hook in self.hooks.items() if (state := hook.state_dict())
             },
@@ -75,7 +75,7 @@ class RunState:
         is_sharded = any(map(_shards.is_distributed, weights))
         # Those that may still refuse their state go first, and the weights last.
         for part, objects in [
-            ("state", self._others),
+            ("state", self.others),
             ("optimizers", self._optimizers),
             ("hooks", self.hooks),
         ]:
@@ -100,7 +100,7 @@ class RunState:
                 )
 
     def _mismatches(self, saved: Tree, names: Names) -> Iterator[str]:
-        given = {"models": self._models, "optimizers": self._optimizers, "state": self._others}
+        given = {"models": self._models, "optimizers": self._optimizers, "state": self.others}
         for part, objects in given.items():
             what = _ARGUMENTS[part]
             for name in sorted(objects.keys() - saved[part].keys()):
@@ -187,16 +187,6 @@ def _checked_others(others: Mapping[str, Any] | None) -> dict[str, Any]:
             )
         checked[name] = value
     return checked
-
-
-def _named(hooks: Iterable[Hook]) -> dict[str, Hook]:
-    """By class, not position, so that hooks can be added and removed between runs."""
-    seen: collections.Counter[str] = collections.Counter()
-    named = {}
-    for hook in hooks:
-        seen[kind := type(hook).__name__] += 1
-        named[kind if seen[kind] == 1 else f"{kind} {seen[kind]}"] = hook
-    return named
 
 
 @contextlib.contextmanager

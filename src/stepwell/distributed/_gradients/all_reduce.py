@@ -21,61 +21,62 @@ _MOST_BYTES_SENT = 2**19
 _WHILE = datetime.timedelta(seconds=0.1)
 
 
-def suits_exchange(nbytes: int, device: torch.device) -> bool:
+def suits_one_shot(nbytes: int, device: torch.device) -> bool:
     ranks = dist.get_world_size()
     return (
         device.type == "cpu" and ranks <= _MOST_RANKS and nbytes * (ranks - 1) <= _MOST_BYTES_SENT
     )
 
 
-class Rider:
-    """A few numbers that wait to be added up in the next exchange, which saves a message."""
+class PiggybackScalars:
+    """A few numbers that wait to join the next one-shot reduction, which saves a message."""
 
-    waiting: ClassVar[Rider | None] = None
+    waiting: ClassVar[PiggybackScalars | None] = None
 
     def __init__(self, numbers: list[float]) -> None:
         self.numbers = numbers
         self.sums: list[float] | None = None
 
     @classmethod
-    def dismiss(cls) -> None:
-        """One that an exception left waiting would change the size of this rank's next message."""
+    def clear(cls) -> None:
+        """Drop numbers that an exception left waiting: they would resize the next message."""
         cls.waiting = None
 
 
-class Exchange:
-    """For flat tensors like `example`. It keeps its buffers from step to step."""
+class OneShotAllReduce:
+    """Adds up flat tensors like `example`, in buffers that it keeps from step to step."""
 
-    count: ClassVar[int] = 0  # of exchanges in this process
+    count: ClassVar[int] = 0  # of reductions in this process
 
     def __init__(self, example: Tensor, group: Any) -> None:
         self._group, self._dtype, self._nbytes = group, example.dtype, example.nbytes
-        self._allocate(seats=0)
+        self._allocate(scalar_count=0)
 
     def add_up(self, tensor: Tensor) -> None:
-        rider, Rider.waiting = Rider.waiting, None
-        Exchange.count += 1
-        if (seats := len(rider.numbers) if rider else 0) != self._seats:
-            self._allocate(seats)
+        scalars, PiggybackScalars.waiting = PiggybackScalars.waiting, None
+        OneShotAllReduce.count += 1
+        if (scalar_count := len(scalars.numbers) if scalars else 0) != self._scalar_count:
+            self._allocate(scalar_count)
         self._sent.copy_(tensor)
-        if rider:
-            self._sent_seats[:] = rider.numbers
+        if scalars:
+            self._sent_scalars[:] = scalars.numbers
         self._group.alltoall_base(*self._bytes, [], []).wait()
         torch.add(self._first, self._second, out=tensor)
         for other in self._others:
             tensor.add_(other)
-        if rider:
-            rider.sums = _column_sums(self._received_seats)
+        if scalars:
+            scalars.sums = _column_sums(self._received_scalars)
 
     @torch.inference_mode(False)
-    def _allocate(self, seats: int) -> None:
-        self._seats, start = seats, self._nbytes + -self._nbytes % 16
-        shape = self._group.size(), start + 16 * math.ceil(seats / 2)
+    def _allocate(self, scalar_count: int) -> None:
+        self._scalar_count, start = scalar_count, self._nbytes + -self._nbytes % 16
+        shape = self._group.size(), start + 16 * math.ceil(scalar_count / 2)
         self._bytes = [torch.zeros(shape, dtype=torch.uint8, device="cpu") for _ in range(2)]
         received, self._sent = (each[:, : self._nbytes].view(self._dtype) for each in self._bytes)
         self._first, self._second, *self._others = received
-        self._received_seats, self._sent_seats = (
-            each.numpy()[:, start : start + 8 * seats].view(np.float64) for each in self._bytes
+        self._received_scalars, self._sent_scalars = (
+            each.numpy()[:, start : start + 8 * scalar_count].view(np.float64)
+            for each in self._bytes
         )
 
 
@@ -84,7 +85,7 @@ def start_adding(
 ) -> Callable[[], list[float]]:
     """Begin to add up `numbers` over the ranks. The result waits, calling `meanwhile` at times."""
     own = np.array([numbers], np.float64)
-    if suits_exchange(own.nbytes, torch.device("cpu")):
+    if suits_one_shot(own.nbytes, torch.device("cpu")):
         sent = own.repeat(group.size(), 0)
         rows = np.empty_like(sent)
         work = group.alltoall_base(torch.from_numpy(rows), torch.from_numpy(sent), [], [])

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from stepwell.distributed._gradients.all_reduce import Exchange, suits_exchange
+from stepwell.distributed._gradients.all_reduce import OneShotAllReduce, suits_one_shot
 from stepwell.distributed._gradients.broadcast import batches
 from stepwell.distributed._gradients.rows import average_rows
 
@@ -111,7 +111,7 @@ class Averager:
         self._share = torch.tensor(1 / dist.get_world_size(), dtype=torch.float64, device="cpu")
         self._last_flags = []
         self._views: list[Tensor | None] = [None] * len(params)
-        self._buckets: list[tuple[Tensor, list[tuple[int, Tensor]], Exchange | None]] = []
+        self._buckets: list[tuple[Tensor, list[tuple[int, Tensor]], OneShotAllReduce | None]] = []
         for (device, dtype), members in contents or [((params[0].device, torch.float32), [])]:
             lengths = [math.ceil(param.numel() / _ALIGNMENT) * _ALIGNMENT for param in members]
             lengths.append(0 if self._buckets else 2 * len(params))
@@ -126,6 +126,6 @@ class Averager:
                     param.shape, strides
                 ).detach()
                 views.append((index_of[param], view))
-            is_small = suits_exchange(bucket.nbytes, device)
-            exchange = Exchange(bucket, dist.group.WORLD) if is_small else None
+            is_small = suits_one_shot(bucket.nbytes, device)
+            exchange = OneShotAllReduce(bucket, dist.group.WORLD) if is_small else None
             self._buckets.append((bucket, views, exchange))

@@ -1,3 +1,5 @@
+"""Hooks that call a function of the program's."""
+
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
@@ -6,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from stepwell.hook import Hook
 
 if TYPE_CHECKING:
-    from stepwell.session import Session
+    from stepwell.hook import Session
 
 
 class Feed(Hook):

@@ -1,3 +1,5 @@
+"""Decides when a session saves."""
+
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
@@ -7,12 +9,12 @@ from typing import TYPE_CHECKING, Any, Literal
 from stepwell._arguments import choice, flag
 from stepwell.checkpoint import _run
 from stepwell.checkpoint._store import Store
-from stepwell.hook import PeriodicHook
-from stepwell.session._keeper import Keeper
-from stepwell.session.hooks._watching import Best
+from stepwell.hook import PeriodicHook, timer_of
+from stepwell.session._hook_context import context_of
+from stepwell.session.hooks._best_value import BestValue
 
 if TYPE_CHECKING:
-    from stepwell.session import Session
+    from stepwell.hook import Session
 
 _DEFAULT_SECONDS = 600
 
@@ -46,7 +48,7 @@ class Checkpointer(PeriodicHook):
         super().__init__(
             every_steps=every_steps, every_seconds=every_seconds, every_epochs=every_epochs
         )
-        self._best = None if keep_best is None else Best(keep_best, best_is)
+        self._best = None if keep_best is None else BestValue(keep_best, best_is)
         self._retention: dict[str, Any] = dict(
             keep=keep, keep_every_hours=keep_every_hours, keep_best=keep_best, best_is=best_is
         )
@@ -59,36 +61,36 @@ class Checkpointer(PeriodicHook):
         self._after_save = after_save or (lambda *_: None)
 
     def begin(self, session: Session) -> None:
-        assert session._loop.keeper is not None
-        self._keeper: Keeper = session._loop.keeper  # the hook may serve several sessions in turn
         if self._best is not None:
-            self._best.reset()
+            self._best.reset()  # the hook may serve several sessions in turn
 
     def fire(self, session: Session) -> None:
-        self._keeper.save(background=self._background)
+        context_of(session).save(background=self._background)
 
     def after_restore(self, session: Session) -> None:
-        super().after_restore(session)
         self._first_step = True
 
     def after_step(self, session: Session) -> None:
-        keeper = self._keeper
-        if keeper.saving:
-            keeper.poll()
+        context, timer = context_of(session), timer_of(self)
+        assert timer is not None
+        checkpoints = context.checkpoints
+        if checkpoints.saving:
+            checkpoints.poll()
         is_best = self._best is not None and self._best.update(session)
-        if is_best or keeper.requested or self._is_due(session):
-            self._fire(session)
+        if is_best or context.save_requested or context.is_due(timer):
+            self.fire(session)
+            timer.restart(session.step)
         elif self._first_step:  # which has made the optimizers' slots
-            keeper.reserve()
-        self._first_step, self._wake_step = False, 0
-        if not keeper.saving and self._best is None and type(self) is Checkpointer:
-            self._doze(session.step)
+            checkpoints.reserve()
+        self._first_step = False
+        may_sleep = not checkpoints.saving and self._best is None and type(self) is Checkpointer
+        context.sleep(self, *timer.next_due(session.step) if may_sleep else (0,))
 
     def end(self, session: Session) -> None:
-        session._loop.owed = []  # what another hook's `end` has logged is seen to here
-        if (self._best is not None and self._best.update(session)) or self._keeper.requested:
-            self._fire(session)
-        self._keeper.save_now()
+        context = context_of(session)
+        if (self._best is not None and self._best.update(session)) or context.save_requested:
+            self.fire(session)
+        context.save_now()
         if self._best is not None:
             self._best.warn_if_never_logged(session, "keep_best")
 
@@ -102,23 +104,12 @@ class Checkpointer(PeriodicHook):
     def _follows(self, names: Mapping[str, object]) -> bool:
         return self._best is not None and self._best.metric in names
 
-    def _keeper_for(self, session: Session) -> Keeper:
-        assert session.directory is not None
-        self._keeper = session._loop.keeper_kind()(
-            session._loop,
-            session._state,
-            self._store_for(session, session.directory),
-            before_save=lambda: self._before_save(session),
-            after_save=self._after_save,
-        )
-        return self._keeper
-
-    def _store_for(self, session: Session, folder: Path) -> Store:
+    def _store_for(self, session: Session, folder: Path, ranks: int) -> Store:
         found = any(folder.glob("model.ckpt-*.*")) or (folder / "checkpoint").is_file()
         foreign = self._format == "tensorflow" or (
             not self._format and found and not _run.entries(folder)
         )
-        if session._loop.ranks > 1:
+        if ranks > 1:
             from stepwell.distributed._control_group import team
             from stepwell.distributed._saving.store import store_for
 

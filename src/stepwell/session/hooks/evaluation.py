@@ -1,3 +1,5 @@
+"""Scores the model from time to time, without changing the training."""
+
 from __future__ import annotations
 
 import contextlib
@@ -11,9 +13,10 @@ from stepwell._arguments import flag
 from stepwell._rng import state as rng
 from stepwell.hook import PeriodicHook
 from stepwell.optim._options import option_of
+from stepwell.session._hook_context import context_of
 
 if TYPE_CHECKING:
-    from stepwell.session import Session
+    from stepwell.hook import Session
 
 
 class Evaluation(PeriodicHook):
@@ -45,19 +48,20 @@ class Evaluation(PeriodicHook):
             raise ValueError("averaged=True needs an optimizer made with ema_decay, such as 0.999")
 
     def fire(self, session: Session) -> None:
-        session._loop.review()
+        context = context_of(session)
+        context.flush_and_check(self)
         with contextlib.ExitStack() as stack:
             stack.enter_context(rng.preserved())
             stack.enter_context(_eval_mode(session.models.values()))
             stack.enter_context(torch.no_grad())
             for optimizer in _averaging(session) if self._averaged else ():
                 stack.enter_context(optimizer.averaged())
-            stack.enter_context(session._loop.evaluating())
-            results = session._loop.despite_signals(lambda: self._evaluate(session))
+            stack.enter_context(context.evaluating())
+            results = context.despite_signals(lambda: self._evaluate(session))
             if not isinstance(results, Mapping):
                 raise TypeError(f"evaluate must return a dict of numbers by name, got {results!r}")
             session.log({self._prefix + name: value for name, value in results.items()})
-        session._loop.share(self)
+        context.reduce_metrics(self)
 
 
 def _averaging(session: Session) -> list[Any]:

@@ -1,15 +1,16 @@
+"""Writes the metrics as lines of text."""
+
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
-from tqdm import tqdm
-
+from stepwell._logging import log_line
 from stepwell.hook import PeriodicHook
+from stepwell.session._hook_context import context_of
 
 if TYPE_CHECKING:
-    from stepwell.session import Session
+    from stepwell.hook import Session
 
 
 class Logging(PeriodicHook):
@@ -26,11 +27,12 @@ class Logging(PeriodicHook):
         super().__init__(
             every_steps=every_steps, every_seconds=every_seconds, every_epochs=every_epochs
         )
-        self._write = write or tell
+        self._write = write or log_line
 
     def fire(self, session: Session) -> None:
-        session._loop.share(self)
-        if session._loop.rank == 0:
+        context = context_of(session)
+        context.reduce_metrics(self)
+        if context.is_chief:
             self._write(f"step {session.step}: {describe(session.metrics)}".rstrip(": "))
 
 
@@ -38,5 +40,4 @@ def describe(metrics: Mapping[str, float]) -> str:
     return ", ".join(f"{name} {value:.4g}" for name, value in metrics.items())
 
 
-def tell(line: str) -> None:
-    tqdm.write(line, file=sys.stderr)  # above the progress bar, if there is one
+tell = log_line  # the name under which 0.1 pickled a Logging hook's writer

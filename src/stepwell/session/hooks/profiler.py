@@ -1,3 +1,5 @@
+"""Traces some of a session's steps."""
+
 from __future__ import annotations
 
 import contextlib
@@ -8,12 +10,13 @@ from typing import TYPE_CHECKING
 import torch
 
 from stepwell._arguments import flag, integer
+from stepwell._trace import Trace
 from stepwell.errors import StepwellError
 from stepwell.hook import Hook
 from stepwell.storage import local_path
 
 if TYPE_CHECKING:
-    from stepwell.session import Session
+    from stepwell.hook import Session
 
 
 class Profiler(Hook):
@@ -39,7 +42,7 @@ class Profiler(Hook):
             self._every = integer("every_steps", every_steps, at_least=self._steps)
         self._directory = None if directory is None else local_path("directory", directory)
         self._memory = flag("memory", memory)
-        self._profile: torch.profiler.profile | None = None
+        self._profile: Trace | None = None
         self._label = contextlib.ExitStack()
         self._from = self._to = 0
 
@@ -61,14 +64,10 @@ class Profiler(Hook):
         if not 0 <= self._position(step) < self._steps:
             return
         if self._profile is None:
-            if torch._C._autograd._profiler_enabled():
-                warnings.warn(
-                    "Profiler leaves out steps, because another profiler is running.", stacklevel=2
-                )
+            warning = "Profiler leaves out steps, because another profiler is running."
+            self._profile, self._from = Trace.start(memory=self._memory, if_busy=warning), step
+            if self._profile is None:
                 return
-            profile = torch.profiler.profile(profile_memory=self._memory, acc_events=True)
-            profile.start()
-            self._profile, self._from = profile, step
         self._to = step
         self._label.close()  # of a step that was abandoned
         self._label.enter_context(torch.profiler.record_function(f"step {step}"))
@@ -91,7 +90,6 @@ class Profiler(Hook):
         profile.stop()
         path = self._folder / f"trace-{self._from}-{self._to}.json"
         try:
-            profile.export_chrome_trace(str(path))
-            path.stat()  # torch only logs a failure
+            profile.write(path)
         except (OSError, RuntimeError) as error:
             warnings.warn(f"Profiler could not write {path}: {error}", RuntimeWarning, stacklevel=2)

@@ -1,17 +1,22 @@
+"""Shows how far a run has come."""
+
 from __future__ import annotations
 
+import math
 import sys
 import time
 from typing import TYPE_CHECKING, Any
 
 from tqdm import tqdm
 
-from stepwell.hook import Hook, PeriodicHook
+from stepwell.hook import Hook
+from stepwell.session._hook_context import context_of
 from stepwell.session.hooks.logging import Logging, describe
 
 if TYPE_CHECKING:
-    from stepwell.session import Session
+    from stepwell.hook import Session
 
+_DRAW_SECONDS = 0.1
 _READ_SECONDS = 1.0  # between waits for a device, just to show its values
 
 
@@ -19,9 +24,10 @@ class _Bar(tqdm):  # type: ignore[type-arg]
     monitor_interval = 0  # no background thread, which would make a loader's fork unsafe
 
 
-class ProgressBar(PeriodicHook):
+class ProgressBar(Hook):
+    """Not a periodic hook, since the loop waits for the device before each of those fires."""
+
     def __init__(self, total_steps: int | None) -> None:
-        super().__init__(every_seconds=0.1)
         self._total_steps = total_steps
         self._bar: Any = None
         self._read_at = -_READ_SECONDS
@@ -30,7 +36,6 @@ class ProgressBar(PeriodicHook):
         session.on_close(self._close)
 
     def after_restore(self, session: Session) -> None:
-        super().after_restore(session)
         self._close()
         self._bar = _Bar(
             total=self._total_steps,
@@ -42,13 +47,18 @@ class ProgressBar(PeriodicHook):
             miniters=0,
         )
 
-    def fire(self, session: Session) -> None:
+    def after_step(self, session: Session) -> None:
+        context = context_of(session)
         is_stale = time.monotonic() - self._read_at >= _READ_SECONDS
-        if is_stale or not session._metrics.is_behind or session.should_stop():
-            session._loop.review()
+        if is_stale or not context.has_unread() or session.should_stop():
+            context.flush_and_check(self)
             self._bar.set_postfix_str(describe(session.metrics), refresh=False)
             self._read_at = time.monotonic()
         self._bar.update(session.step - self._bar.n)
+        context.sleep(self, math.inf, time.monotonic() + _DRAW_SECONDS)
+
+    def end(self, session: Session) -> None:
+        self.after_step(session)
 
     def _close(self) -> None:
         if self._bar is not None:

@@ -1,3 +1,5 @@
+"""Hooks that end the loop."""
+
 from __future__ import annotations
 
 import os
@@ -7,10 +9,11 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from stepwell._arguments import integer, number
 from stepwell.hook import Hook
-from stepwell.session.hooks._watching import Best
+from stepwell.session._hook_context import context_of
+from stepwell.session.hooks._best_value import BestValue
 
 if TYPE_CHECKING:
-    from stepwell.session import Session
+    from stepwell.hook import Session
 
 
 class StopAtStep(Hook):
@@ -18,15 +21,15 @@ class StopAtStep(Hook):
 
     def __init__(self, step: int) -> None:
         self._step = integer("step", step)
-        if type(self).after_step is StopAtStep.after_step:
-            self._wake_step = self._step
 
     def after_restore(self, session: Session) -> None:
+        if type(self).after_step is StopAtStep.after_step:
+            context_of(session).sleep(self, self._step)
         self.after_step(session)
 
     def after_step(self, session: Session) -> None:
         if session.step >= self._step:
-            session._loop.stop(f"reached step {self._step}")
+            context_of(session).stop_on_all_ranks(f"reached step {self._step}")
 
 
 class StopAfter(Hook):
@@ -55,7 +58,7 @@ class StopAfter(Hook):
         if self._last_end is not None:  # the first step pays for compiling, and says little
             self._slowest = max(self._slowest, now - self._last_end)
         self._last_end = now
-        if now + self._slowest * (1 + session._loop.stop_lag) >= self._deadline:
+        if now + self._slowest * (1 + context_of(session).stop_lag) >= self._deadline:
             session.request_stop(f"used up its {self._budget:g} s")
 
 
@@ -74,7 +77,8 @@ class StopOnFile(Hook):
 
     def after_step(self, session: Session) -> None:
         if os.access(self._path, os.F_OK) and not session.should_stop():
-            session._loop.tell(f"Stopping at step {session.step}, since {self._path} exists.")
+            line = f"Stopping at step {session.step}, since {self._path} exists."
+            context_of(session).log_line(line)
             session.request_stop(f"{self._path} exists")
 
 
@@ -89,7 +93,7 @@ class EarlyStopping(Hook):
         best_is: Literal["min", "max"] = "min",
         min_delta: float = 0.0,
     ) -> None:
-        self._best = Best(metric, best_is, min_delta)
+        self._best = BestValue(metric, best_is, min_delta)
         self._patience = integer("patience", patience, at_least=1)
 
     def begin(self, session: Session) -> None:
@@ -102,7 +106,8 @@ class EarlyStopping(Hook):
         best = self._best
         best.update(session)
         if best.stale >= self._patience:
-            session._loop.stop(f"{best.metric} has not beaten {best.value} in {best.stale} tries")
+            reason = f"{best.metric} has not beaten {best.value} in {best.stale} tries"
+            context_of(session).stop_on_all_ranks(reason)
 
     def end(self, session: Session) -> None:
         self._best.warn_if_never_logged(session, "EarlyStopping")

@@ -1,3 +1,5 @@
+"""Writes a session's metrics, rates, norms and histograms for TensorBoard."""
+
 from __future__ import annotations
 
 import functools
@@ -9,17 +11,18 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from stepwell._arguments import integer, number
+from stepwell._compat.dtensor import is_distributed
 from stepwell.checkpoint._modules import parameter_keys
 from stepwell.errors import StepwellError
 from stepwell.hook import Hook
-from stepwell.optim._tensors import is_distributed
-from stepwell.session.hooks._outlet import Outlet
-from stepwell.session.hooks._probe import Probe
-from stepwell.session.hooks._sampler import Sampler
+from stepwell.session._hook_context import HookContext, context_of
+from stepwell.session.hooks._gradient_stats import GradientStats
+from stepwell.session.hooks._summary_throttle import SummaryThrottle
+from stepwell.session.hooks._writer_group import WriterGroup
 from stepwell.summary import Writer
 
 if TYPE_CHECKING:
-    from stepwell.session import Session
+    from stepwell.hook import Session
 
 
 class Summaries(Hook):
@@ -29,8 +32,9 @@ class Summaries(Hook):
     to what every step has; a metric that is logged now and then is always written, at its step.
     """
 
-    _outlet: Outlet
-    _sampler: Sampler
+    _output: WriterGroup
+    _throttle: SummaryThrottle
+    _context: HookContext
 
     def __init__(
         self,
@@ -54,7 +58,7 @@ class Summaries(Hook):
         self._writers = _checked_writers(writers)
         self._session: Session | None = None  # from when its state is in place until it closes
         self._loaded: dict[str, Any] | None = None
-        self._probes: dict[tuple[str, object], Probe] = {}
+        self._probes: dict[tuple[str, object], GradientStats] = {}
         self._due = self._late = self._histograms_due = False
         self._epoch, self._time = 0, 0.0
         self._seen_step = 0  # the last that `after_step` was called for
@@ -64,11 +68,12 @@ class Summaries(Hook):
             raise StepwellError(
                 "Summaries has nowhere to write. Give the Session a folder, or the hook writers=."
             )
-        self._outlet = Outlet(session.directory, self._writers)
-        self._sampler = Sampler(session._metrics, self._outlet)
-        session._metrics.watch(self._wake)
-        session._metrics.follow(self._take_in)
-        session.on_close(self._outlet.close)
+        self._output = WriterGroup(session.directory, self._writers)
+        self._context = context = context_of(session)
+        self._throttle = SummaryThrottle(context, self._output)
+        context.metrics.watch(self._wake)
+        context.metrics.follow(self._take_in)
+        session.on_close(self._output.close)
         session.on_close(self._close)
 
     def after_restore(self, session: Session) -> None:
@@ -76,24 +81,24 @@ class Summaries(Hook):
         state, self._loaded = self._loaded or {}, None
         self._session, self._epoch, self._time = session, session.epoch, time.monotonic()
         # After a signal, the session may still owe this hook the step that it has restored.
-        step, self._late, self._early_step = session.step, False, 0
+        step, self._late = session.step, False
         self._seen_step = step
         self._due = self._steps is not None and step % self._steps == 0
         self._histograms_due = bool(self._histogram_steps and step % self._histogram_steps == 0)
-        self._sampler.restart(state.get("averages", {}))
-        self._outlet.written = {tag: min(at, step) for tag, at in state.get("written", {}).items()}
+        self._throttle.restart(state.get("averages", {}))
+        self._output.written = {tag: min(at, step) for tag, at in state.get("written", {}).items()}
         # When a run starts afresh, even the values of step 0 are an earlier attempt's.
-        self._outlet.rewind(step + 1 if state or step else 0)
+        self._output.rewind(step + 1 if state or step else 0)
 
     def before_step(self, session: Session) -> None:
-        step = session._loop.step + 1
-        if self._sampler.started:  # logged between steps, or by a hook that comes after this one
-            self._sampler.write_started(step - 1)
+        step = session.step + 1
+        if self._throttle.started:  # logged between steps, or by a hook that comes after this one
+            self._throttle.write_started(step - 1)
         self._due = (
             step == 1
             or (self._steps is not None and step % self._steps == 0)
             or (self._seconds is not None and time.monotonic() - self._time >= self._seconds)
-            or (self._epochs is not None and self._is_due(_epochs_drawn(session)))
+            or (self._epochs is not None and self._is_due(self._context.epochs_drawn()))
         )
         if self._due or self._late:
             self._add_probes(session, self._write_rates_and_norms)
@@ -102,33 +107,33 @@ class Summaries(Hook):
             if self._histograms_due:
                 self._add_probes(session, self._write_gradients)
         if self._dozes and self._steps is not None and not self._due:
-            self._early_step = step - step % self._steps + self._steps - 1
+            self._context.sleep_before_steps(self, step - step % self._steps + self._steps - 1)
 
     def after_step(self, session: Session) -> None:
-        sampler, self._seen_step = self._sampler, session._loop.step
-        sampler.add_losses(session._loop.loss_names)
-        if sampler.started:
-            sampler.write_started(session.step)
+        context, throttle = self._context, self._throttle
+        step = self._seen_step = session.step
+        throttle.add_losses(step, context.loss_names())
+        if throttle.started:
+            throttle.write_started(session.step)
         if self._probes:
             self._remove_probes(unused_too=False)
         # An epoch's end, or a jump of the step, may show only now. Then the optimizers are looked
         # at in the next step.
-        crossed = session._loop.crossed
-        self._late = not self._due and (
-            (self._steps is not None and crossed(self._steps)) or self._is_due(session.epoch)
-        )
+        self._late = not self._due and (context.crossed(self._steps) or self._is_due(session.epoch))
         self._due, self._epoch = self._due or self._late, session.epoch
-        if self._histograms_due or (self._histogram_steps and crossed(self._histogram_steps)):
+        if self._histograms_due or (
+            self._histogram_steps and context.crossed(self._histogram_steps)
+        ):
             self._write_weights(session)
         if self._due:
-            session._loop.review()
-            sampler.write_latest(session.step)
+            self._context.flush_and_check(self)
+            throttle.write_latest(session.step)
             self._time = time.monotonic()
 
     def end(self, session: Session) -> None:
-        session._loop.review()
-        self._sampler.write_started(session.step)
-        self._sampler.write_latest(session.step)
+        self._context.flush_and_check(self)
+        self._throttle.write_started(session.step)
+        self._throttle.write_latest(session.step)
         if self._histogram_steps is not None:
             self._write_weights(session)
 
@@ -136,14 +141,14 @@ class Summaries(Hook):
         if self._loaded is not None or self._session is None:
             return self._loaded or {}
         self._catch_up(self._session)  # a checkpoint must not get ahead of the summaries
-        self._outlet.flush()
-        return {"averages": self._sampler.averages(), "written": dict(self._outlet.written)}
+        self._output.flush()
+        return {"averages": self._throttle.averages(), "written": dict(self._output.written)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._loaded = state
 
     def _wake(self, *_: object) -> None:
-        self._early_step = 0
+        self._context.sleep_before_steps(self, 0)
 
     def _is_due(self, epoch: int) -> bool:
         return self._epochs is not None and epoch // self._epochs > self._epoch // self._epochs
@@ -151,41 +156,43 @@ class Summaries(Hook):
     def _take_in(self, step: int, losses: Iterable[str]) -> None:
         """Do what `after_step` could not, while this step's values were still on a device."""
         if step <= self._seen_step:
-            self._sampler.add_losses(losses)
-            self._sampler.write_started(step)
+            self._throttle.add_losses(step, losses)
+            self._throttle.write_started(step)
 
     def _catch_up(self, session: Session) -> None:
         """Write all but the values that the next step may follow with new ones."""
-        session._loop.look()
-        self._sampler.write_started(session.step)
-        self._sampler.write_latest(session.step - 1)
+        self._context.flush()
+        self._throttle.write_started(session.step)
+        self._throttle.write_latest(session.step - 1)
 
-    def _write_rates_and_norms(self, session: Session, name: str, probe: Probe) -> None:
+    def _write_rates_and_norms(self, session: Session, name: str, probe: GradientStats) -> None:
         values = dict(zip(("grad_norm", "grad_norm_clipped"), probe.norms(), strict=True))
         owner = f"/{name}" if len(session.optimizers) > 1 else ""
         for group, rate in probe.rates.items():
             part = f"/{group}" if len(probe.optimizer.param_groups) > 1 else ""
-            self._sampler.write_own(f"learning_rate{owner}{part}", rate, session.step + 1)
+            self._throttle.write_own(f"learning_rate{owner}{part}", rate, session.step + 1)
         for tag, norm in values.items():
-            self._sampler.write_own(tag + owner, norm, session.step + 1)
+            self._throttle.write_own(tag + owner, norm, session.step + 1)
 
-    def _write_gradients(self, session: Session, _: str, probe: Probe) -> None:
+    def _write_gradients(self, session: Session, _: str, probe: GradientStats) -> None:
         names = _parameter_names(session)
         for param, gradient in probe.gradients(probe.clipping()):
-            self._outlet.histogram(f"gradients/{names[param]}", gradient, session.step + 1)
+            self._output.histogram(f"gradients/{names[param]}", gradient, session.step + 1)
 
     def _write_weights(self, session: Session) -> None:
-        session._loop.review()
+        self._context.flush_and_check(self)
         for param, name in _parameter_names(session).items():
             if not is_distributed(param) and not is_lazy(param) and not param.is_meta:
-                self._outlet.histogram(f"weights/{name}", param.detach(), session.step)
+                self._output.histogram(f"weights/{name}", param.detach(), session.step)
 
-    def _add_probes(self, session: Session, write: Callable[[Session, str, Probe], None]) -> None:
-        session._loop.look()  # so that no update is made, and reported, after a fault
+    def _add_probes(
+        self, session: Session, write: Callable[[Session, str, GradientStats], None]
+    ) -> None:
+        self._context.flush()  # so that no update is made, and reported, after a fault
         for name, optimizer in session.optimizers.items():
             if (name, write) not in self._probes:
                 report = functools.partial(write, session, name)
-                self._probes[name, write] = Probe(optimizer, report)
+                self._probes[name, write] = GradientStats(optimizer, report)
 
     def _remove_probes(self, *, unused_too: bool) -> None:
         """An optimizer that sat out a due step keeps its probe for its next one."""
@@ -197,11 +204,6 @@ class Summaries(Hook):
         session, self._session, self._loaded = self._session, None, None
         if session is not None:
             self._catch_up(session)
-
-
-def _epochs_drawn(session: Session) -> int:
-    feed = session._loop.feed
-    return 0 if feed is None else feed.finished_epochs
 
 
 def _parameter_names(session: Session) -> dict[Tensor, str]:

@@ -1,3 +1,5 @@
+"""Measures the speed of training."""
+
 from __future__ import annotations
 
 import time
@@ -6,9 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 from stepwell._arguments import integer
 from stepwell.hook import PeriodicHook
+from stepwell.session._hook_context import context_of
 
 if TYPE_CHECKING:
-    from stepwell.session import Session
+    from stepwell.hook import Session
 
 
 class Throughput(PeriodicHook):
@@ -36,12 +39,12 @@ class Throughput(PeriodicHook):
         self._restart(0)
 
     def after_restore(self, session: Session) -> None:
-        super().after_restore(session)
         self._restart(session.step)
 
     def after_step(self, session: Session) -> None:
         if session.step > self._since_step:  # or it was made before a restart
-            self._examples += self._per_step or _size(session.batch) * session._loop.accumulate
+            accumulate = context_of(session).accumulate
+            self._examples += self._per_step or _size(session.batch) * accumulate
         super().after_step(session)
 
     def fire(self, session: Session) -> None:

@@ -1,3 +1,5 @@
+"""Holds a session back until another run has come far enough."""
+
 from __future__ import annotations
 
 import os
@@ -6,14 +8,14 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from stepwell._arguments import integer, number
+from stepwell._logging import log_line
 from stepwell.checkpoint import latest_checkpoint, load_checkpoint
 from stepwell.errors import CheckpointError
 from stepwell.hook import Hook
-from stepwell.session.hooks.logging import tell
 from stepwell.storage import local_path
 
 if TYPE_CHECKING:
-    from stepwell.session import Session
+    from stepwell.hook import Session
 
 _POLL_SECONDS = 0.2
 
@@ -40,7 +42,7 @@ class WaitForStep(Hook):
             raise ValueError(f"WaitForStep needs another run's folder, not its own: {self._source}")
         start = time.monotonic()
         if self._reached() < self._step:
-            tell(f"Waiting for {self._source} to reach step {self._step}.")
+            log_line(f"Waiting for {self._source} to reach step {self._step}.")
         while (reached := self._reached()) < self._step:
             if self._timeout is not None and time.monotonic() - start >= self._timeout:
                 found = "has no checkpoint" if reached < 0 else f"is at step {reached}"

@@ -27,7 +27,7 @@ class Coverage:
         self._savers = savers
         self._covered: set[Tensor] = set()
         self._warned: set[type] = set()
-        self.half_made = False  # whether the last block failed after an update
+        self.unsafe_to_save = False  # whether the last block failed after an update
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -44,14 +44,14 @@ class Coverage:
                 yield
         finally:
             moved = stepped_since(before)
-            self.half_made = bool(moved or stepped)
+            self.unsafe_to_save = bool(moved or stepped)
         for optimizer in moved:
             self._check(optimizer.get_name(), list(optimizer._known_variables()))
         for other in stepped:
             params = [param for group in other.param_groups for param in group["params"]]
             self._check(type(other).__name__, [each for each in params if each.requires_grad])
             self._check_state(other)
-        self.half_made = False
+        self.unsafe_to_save = False
 
     def _uncovered(self, tensors: list[Tensor]) -> list[Tensor]:
         left = new = [tensor for tensor in tensors if tensor not in self._covered]

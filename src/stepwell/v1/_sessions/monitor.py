@@ -1,8 +1,7 @@
-"""Puts tf.train's creators and hooks into a `stepwell.Session`.
+"""Runs the steps of a monitored session: its hooks, its recovery from faults, and its signals.
 
-That session makes the steps, bounds the retries, catches the signals and closes in order. The
-`Monitor` is its one hook, and stands for all of tf.train's: they ask for fetches, so they act
-inside the step, where a fault of theirs is retried too.
+tf.train's hooks ask for fetches, so they act inside the step, where a fault of theirs is retried
+too. A `Saver` keeps the checkpoints. So this shares only the retries and signals of a `Session`.
 """
 
 from __future__ import annotations
@@ -10,16 +9,15 @@ from __future__ import annotations
 import contextlib
 import logging
 import os
-from collections.abc import Mapping
-from typing import Any, NoReturn
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
+from stepwell._logging import log_line
 from stepwell.data._coordinator import Coordinator
 from stepwell.errors import StepwellError
-from stepwell.hook import Hook
-from stepwell.session import Session
-from stepwell.session._faults import RECOVERABLE
-from stepwell.session._loop import Loop
-from stepwell.session._roles import Role
+from stepwell.session._retries import RECOVERABLE, Retries
+from stepwell.session._signals import Signals
 from stepwell.v1._default_graph import default_graph
 from stepwell.v1._global_step import get_global_step
 from stepwell.v1._saving.saver import Saver
@@ -30,10 +28,13 @@ from stepwell.v1._sessions.run_folder import locked
 from stepwell.v1._sessions.run_hook import SessionRunArgs, SessionRunContext, SessionRunValues
 from stepwell.v1.queue_runner import start_queue_runners
 
+_T = TypeVar("_T")
 _log = logging.getLogger("stepwell")
 
 
-class Monitor(Hook):
+class Monitor:
+    """Holds the raw session, and makes a new one after a recoverable fault."""
+
     def __init__(self, creator: Any, hooks: list[Any], grace: float, *, recovers: bool) -> None:
         self._creator, self._hooks, self._grace, self.recovers = creator, hooks, grace, recovers
         self._saving = [hook for hook in hooks if isinstance(hook, CheckpointSaverHook)]
@@ -41,35 +42,87 @@ class Monitor(Hook):
         self.raw: Any = None  # None between a fault and the recovery, and once closed
         self.coord = Coordinator([])
         self.stop_requested = False
-        self.error: BaseException | None = None  # that is closing the session
+        self.signals = Signals()
+        self.in_step = False
+        self._retries, self._cleanup = Retries(), contextlib.ExitStack()
+        self._step = 0  # the global step; without one, the number of runs
+        self._step_failed = False
 
-    def begin(self, session: Session) -> None:
-        for folder in dict.fromkeys(os.path.realpath(h._checkpoint_dir) for h in self._saving):
-            session._entered().enter_context(locked(folder))
-        session.on_close(lambda: self.drop(self.error))
-        for hook in self._hooks:
-            hook.begin()
+    def open(self) -> None:
+        """Lock the hooks' folders, begin the hooks, and make the first raw session."""
+        self._cleanup.callback(self.signals.uninstall)
+        try:
+            for folder in dict.fromkeys(os.path.realpath(h._checkpoint_dir) for h in self._saving):
+                self._cleanup.enter_context(locked(folder))
+            for hook in self._hooks:
+                hook.begin()
+            self.connect()
+            if self._saving:
+                self.signals.install()
+        except BaseException:
+            self._release(None)
+            raise
 
-    def after_restore(self, session: Session) -> None:
+    def close(self, error: BaseException | None) -> None:
+        """End the hooks, unless `error` is closing the session, and let go of all."""
+        try:
+            if error is None:
+                self.exit_if_signalled()
+                for hook in self._hooks if self.raw is not None else ():
+                    hook.end(self.raw)
+            # A signal may have killed the workers of the program's own loader.
+            if error is None or (isinstance(error, Exception) and not self._step_failed):
+                self.exit_if_signalled()
+        finally:
+            self._release(error)
+        if error is None and self.signals.received is not None:  # it came while closing
+            raise self.signals.exit()
+
+    def connect(self) -> None:
+        """Make a raw session, trying again after each recoverable fault."""
         while True:
             try:
                 self._create()
                 break
             except RECOVERABLE as error:
-                if not self.may_retry(session._loop, error):
+                if not self._may_retry(error):
                     raise
-        self.after_step(session)
-        if self._saving and not session._loop.signals._previous:
-            session._loop.signals.install()
+        self._read_step()
 
-    def after_step(self, session: Session) -> None:
-        """Retries are counted until the global step gets past the fault."""
-        if (step := get_global_step()) is not None:
-            session._loop.step = int(step)
+    def step(self, function: Callable[..., _T], *args: Any) -> _T:
+        """Call `function`, and again on a new raw session after each recoverable fault."""
+        while True:
+            self.in_step = self._step_failed = True
+            try:
+                result = function(*args)
+                break
+            except RECOVERABLE as error:
+                self.in_step = False
+                if not self.recover(error):
+                    raise
+            finally:
+                self.in_step = False
+        self._step, self._step_failed = self._step + 1, False
+        self._retries.note_progress(self._step)
+        self._read_step()
+        self.exit_if_signalled()
+        return result
 
-    def end(self, session: Session) -> None:
-        for hook in self._hooks if self.raw is not None else ():
-            hook.end(self.raw)
+    def recover(self, error: Exception) -> bool:
+        """Replace the raw session after a fault, unless there have been too many."""
+        if may_retry := self._may_retry(error):
+            self.connect()
+        return may_retry
+
+    def exit_if_signalled(self) -> None:
+        """After a signal, have the hooks save, and raise `SystemExit`."""
+        if (received := self.signals.received) is None:
+            return
+        try:
+            log_line(f"{received.name}: saved step {self._save_now()}.")
+        except RECOVERABLE as error:
+            log_line(f"{received.name}: saving failed with {error!r}.")
+        raise self.signals.exit()
 
     def run(
         self, fetches: Any, feed_dict: Any = None, options: Any = None, run_metadata: Any = None
@@ -102,31 +155,32 @@ class Monitor(Hook):
         return self._coverage.watching() if self._coverage else contextlib.nullcontext()
 
     @property
-    def half_made(self) -> bool:
-        return self._coverage is None or self._coverage.half_made
+    def unsafe_to_save(self) -> bool:
+        """Whether the last run may have changed some of the saved variables and not others."""
+        return self._coverage is None or self._coverage.unsafe_to_save
 
-    def may_retry(self, loop: Loop, error: Exception) -> bool:
-        """If so, the raw session is closed, and a new one is due."""
+    def _may_retry(self, error: Exception) -> bool:
+        """Whether a new raw session is due after this fault. If so, the old one is closed."""
         if not self.recovers:
             return False
-        if loop.signals.received is not None:  # which has as a rule reached the servers too
-            raise loop.signals.exit() from error
-        if not loop.faults.may_retry(loop.step):
-            error.add_note(f"Giving up after {loop.faults.count} faults in a row.")
+        if self.signals.received is not None:  # which has as a rule reached the servers too
+            raise self.signals.exit() from error
+        if not self._retries.may_retry(self._step):
+            error.add_note(f"Giving up after {self._retries.count} faults in a row.")
             return False
-        loop.tell(f"The session failed after step {loop.step} with {error!r}. Making a new one.")
-        self.drop(error)
-        loop.faults.pause()
+        log_line(f"The session failed after step {self._step} with {error!r}. Making a new one.")
+        self._drop(error)
+        self._retries.pause()
         return True
 
-    def save_now(self) -> int:
+    def _save_now(self) -> int:
         step = 0
         for hook in self._saving:
             if (step := hook._step_in(self.raw)) != hook._timer.last_triggered_step():
                 hook._save(self.raw, step)
         return step
 
-    def drop(self, error: BaseException | None) -> None:
+    def _drop(self, error: BaseException | None) -> None:
         """Stop the threads, close the raw session, and raise a thread's error."""
         raw, self.raw = self.raw, None
         if raw is None:
@@ -143,6 +197,16 @@ class Monitor(Hook):
             if late is not error:
                 _log.warning("Closing the session failed with %r.", late)
 
+    def _release(self, error: BaseException | None) -> None:
+        self._cleanup.callback(self._drop, error)
+        # Told of no error, the stack would cut the one being handled out of a later one's chain.
+        self._cleanup.__exit__(*sys.exc_info())
+
+    def _read_step(self) -> None:
+        """Retries are counted until the global step gets past the fault."""
+        if (step := get_global_step()) is not None:
+            self._step = int(step)
+
     def _create(self) -> None:
         self.raw, self.coord = self._creator.create_session(), Coordinator([])
         self.stop_requested = False
@@ -157,39 +221,6 @@ class Monitor(Hook):
             start_queue_runners(self.raw, self.coord)
         for hook in self._hooks:
             hook.after_create_session(self.raw, self.coord)
-
-
-class _MonitoredLoop(Loop):
-    """Goes back and saves through the monitor, since a `Saver` keeps the checkpoints."""
-
-    @property
-    def _monitor(self) -> Monitor:
-        monitor = self.hooks[0]
-        assert isinstance(monitor, Monitor)
-        return monitor
-
-    def _recover(self, error: Exception) -> bool:
-        self.batches = 0
-        if not self._monitor.may_retry(self, error):
-            return False
-        self.announce_restore()
-        return True
-
-    def _save_and_exit(self) -> NoReturn:
-        assert self.signals.received is not None
-        try:
-            self.tell(f"{self.signals.received.name}: saved step {self._monitor.save_now()}.")
-        except RECOVERABLE as error:
-            self.tell(f"{self.signals.received.name}: saving failed with {error!r}.")
-        raise self.signals.exit()
-
-
-class MonitoredEngine(Session):
-    def __init__(self, monitor: Monitor) -> None:
-        super().__init__(hooks=[monitor], progress=False)
-
-    def _role(self, distributed: bool) -> Role:
-        return Role(loop=_MonitoredLoop)
 
 
 def _request(hook: Any, context: SessionRunContext) -> SessionRunArgs:

@@ -10,11 +10,11 @@ from typing import Any, NoReturn, Self, TypeVar
 from stepwell._arguments import PathLike, number
 from stepwell.errors import OutOfRangeError, StepwellError
 from stepwell.hook import Hook
-from stepwell.session._faults import RECOVERABLE
+from stepwell.session._retries import RECOVERABLE
 from stepwell.v1._queues.ops import Op
 from stepwell.v1._sessions.hooks.checkpointing import CheckpointSaverHook
 from stepwell.v1._sessions.hooks.summaries import StepCounterHook, SummarySaverHook
-from stepwell.v1._sessions.monitor import Monitor, MonitoredEngine
+from stepwell.v1._sessions.monitor import Monitor
 from stepwell.v1._sessions.run_hook import SessionRunHook
 from stepwell.v1._sessions.scaffold import Scaffold, unnamed_variables
 from stepwell.v1._sessions.session_manager import (
@@ -60,7 +60,7 @@ class _MonitoredSession:
         grace = number("stop_grace_period_secs", grace, at_least=0, finite=False)
         self._monitor = Monitor(creator, _checked("hooks", hooks), grace, recovers=recovers)
         self._owner, self._closed = threading.current_thread(), False
-        self._engine = MonitoredEngine(self._monitor).__enter__()
+        self._monitor.open()
 
     @property
     def graph(self) -> Any:
@@ -91,12 +91,12 @@ class _MonitoredSession:
 
     def should_stop(self) -> bool:
         """Whether a hook or a thread has asked for a stop, or the session is closed."""
-        monitor, loop = self._monitor, self._engine._loop
+        monitor = self._monitor
         if monitor.raw is None:
             return True
         if self._is_between_steps():
-            loop.exit_if_signalled()
-        elif loop.signals.received is not None and threading.current_thread() is not self._owner:
+            monitor.exit_if_signalled()
+        elif monitor.signals.received is not None and threading.current_thread() is not self._owner:
             return True
         try:
             monitor.coord.raise_requested_exception()
@@ -105,7 +105,7 @@ class _MonitoredSession:
                 raise
             if not (isinstance(error, RECOVERABLE) and self._is_between_steps()):
                 return True  # and closing raises it
-            if not loop._recover(error):
+            if not monitor.recover(error):
                 raise
         return monitor.stop_requested or monitor.coord.should_stop()
 
@@ -125,7 +125,7 @@ class _MonitoredSession:
         return error is None
 
     def _is_between_steps(self) -> bool:
-        return threading.current_thread() is self._owner and not self._engine._loop.batches
+        return threading.current_thread() is self._owner and not self._monitor.in_step
 
     def _step(self, function: Callable[..., _T], *args: Any) -> _T:
         if self._closed:
@@ -133,20 +133,20 @@ class _MonitoredSession:
         if not self._is_between_steps():  # only the owner's steps are retried, or ended by signals
             return function(*args)
         if self._monitor.raw is None:  # the last recovery failed
-            self._engine._loop.announce_restore()
-        self._engine._loop.exit_if_signalled()
+            self._monitor.connect()
+        self._monitor.exit_if_signalled()
         try:
-            return self._engine.run(function, *args)
+            return self._monitor.step(function, *args)
         except Exception:
-            if not self._monitor.half_made:  # a signal may have killed a loader's workers
-                self._engine._loop.exit_if_signalled()
+            if not self._monitor.unsafe_to_save:  # a signal may have killed a loader's workers
+                self._monitor.exit_if_signalled()
             raise
 
     def _close(self, error: BaseException | None) -> None:
         if self._closed:
             raise StepwellError("Session is already closed.")
-        self._closed, self._monitor.error = True, error
-        self._engine.__exit__(None if error is None else type(error), error)
+        self._closed = True
+        self._monitor.close(error)
 
 
 class MonitoredSession(_MonitoredSession):

@@ -10,10 +10,10 @@ from typing import Any
 
 from torch import Tensor
 
+from stepwell._logging import log_line
 from stepwell.data._coordinator import Coordinator, LooperThread
 from stepwell.data._waiting import poll
 from stepwell.session._signals import Signals
-from stepwell.session.hooks.logging import tell
 from stepwell.v1._sessions.coverage import Coverage, stepped_since, steps_made
 from stepwell.v1._summaries import scalars
 
@@ -88,7 +88,7 @@ class Services:
         if thread is self._trainer:
             save, self._save = self._save, None
             with self._taken():
-                tell(f"{received.name}: saved {save()}.")
+                log_line(f"{received.name}: saved {save()}.")
             raise self._signals.exit()
 
     def _between_steps(self, job: Job) -> None:

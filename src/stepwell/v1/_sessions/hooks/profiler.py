@@ -2,12 +2,10 @@ from __future__ import annotations
 
 import logging
 import os
-import warnings
 from typing import Any
 
-import torch
-
 from stepwell._arguments import flag
+from stepwell._trace import Trace
 from stepwell.storage import ensure_folder, local_path
 from stepwell.v1._sessions.hooks._timer import SecondOrStepTimer, StepHook
 from stepwell.v1._sessions.raw_session import RawSession
@@ -31,7 +29,7 @@ class ProfilerHook(StepHook):
         self._timer = SecondOrStepTimer(save_secs, save_steps)
         self._folder = local_path("output_dir", output_dir or ".")
         self._show_memory = flag("show_memory", show_memory)
-        self._profile: torch.profiler.profile | None = None
+        self._profile: Trace | None = None
 
     def begin(self) -> None:
         super().begin()
@@ -46,13 +44,9 @@ class ProfilerHook(StepHook):
         self._stop()  # that of a run that raised
         upcoming = self._next_step
         self._due = upcoming is not None and self._timer.should_trigger_for_step(upcoming)
-        if self._due and torch._C._autograd._profiler_enabled():
-            message = "ProfilerHook leaves out a step, because another profiler is running."
-            warnings.warn(message, stacklevel=2)
-        elif self._due:
-            profile = torch.profiler.profile(profile_memory=self._show_memory, acc_events=True)
-            profile.start()
-            self._profile = profile
+        if self._due:
+            warning = "ProfilerHook leaves out a step, because another profiler is running."
+            self._profile = Trace.start(memory=self._show_memory, if_busy=warning)
         return SessionRunArgs({"global_step": self._read_before_run()})
 
     def after_run(self, run_context: SessionRunContext, run_values: SessionRunValues) -> None:
@@ -66,13 +60,12 @@ class ProfilerHook(StepHook):
         if profile is not None:
             path = self._folder / f"timeline-{step}.json"
             logging.getLogger("stepwell").info("Saving timeline for %d into '%s'.", step, path)
-            profile.export_chrome_trace(str(path))
-            path.stat()  # torch only logs a failure
+            profile.write(path)
 
     def end(self, session: Any) -> None:
         self._stop()
 
-    def _stop(self) -> torch.profiler.profile | None:
+    def _stop(self) -> Trace | None:
         profile, self._profile = self._profile, None
         if profile is not None:
             profile.stop()

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from stepwell.optim._base import FusedOptimizer
 from stepwell.optim._tensors import is_distributed
-from stepwell.session._remote import read
+from stepwell.session._devices import read
 
 
 class Clipping(NamedTuple):
@@ -20,10 +20,10 @@ class Clipping(NamedTuple):
     limit: float | None = None
 
 
-class Probe:
+class GradientStats:
     """Calls `report` in the optimizer's next step. Step hooks cost time, so `remove` it then."""
 
-    def __init__(self, optimizer: Optimizer, report: Callable[[Probe], None]) -> None:
+    def __init__(self, optimizer: Optimizer, report: Callable[[GradientStats], None]) -> None:
         self.optimizer = optimizer
         self.done = False
         self.rates: dict[str, float] = {}  # by the group's name or position

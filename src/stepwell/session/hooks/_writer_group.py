@@ -13,7 +13,7 @@ from stepwell._rng import state as rng
 from stepwell.summary import EventWriter, Writer
 
 
-class Outlet:
+class WriterGroup:
     def __init__(self, directory: Path | None, given: list[Writer]) -> None:
         self.written: dict[str, int] = {}  # each tag's last step
         self._own = [] if directory is None else [EventWriter(directory)]

@@ -7,13 +7,16 @@ import warnings
 from typing import TYPE_CHECKING, Any
 
 from stepwell._arguments import choice, number
+from stepwell.session._hook_context import context_of
 from stepwell.session._metrics import mean
 
 if TYPE_CHECKING:
-    from stepwell.session import Session
+    from stepwell.hook import Session
 
 
-class Best:
+class BestValue:
+    """A metric's best value so far, and how many values have come since."""
+
     def __init__(self, metric: str, best_is: str, min_delta: float = 0.0) -> None:
         if not isinstance(metric, str):
             raise TypeError(f"A metric's name must be a string, such as 'loss', got {metric!r}")
@@ -29,8 +32,7 @@ class Best:
 
     def update(self, session: Session) -> bool:
         """Take in the metric's value if it is new, and say whether it is the best so far."""
-        session._loop.share_metric(self.metric)
-        entry = session._metrics._entries.get(self.metric)
+        entry = context_of(session).reduced_entry(self.metric)
         if entry is None or entry[0] <= self._seen_step:
             return False
         self._seen_step, value = entry[0], mean(entry)
@@ -56,3 +58,6 @@ class Best:
         # What was saved for another metric, or the other direction, says nothing of this one.
         if (own := state.get(self.metric)) and own["sign"] == self._sign:
             self.value, self.stale, self._seen_step = own["value"], own["stale"], own["seen_step"]
+
+
+Best = BestValue  # the name under which 0.1 pickled it

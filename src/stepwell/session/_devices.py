@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_ALL_ARE_REMOTE = False  # for tests, which have the CPU stand in for an accelerator
+_STANDING_IN = False  # for tests, which have the CPU stand in for an accelerator
 
 
-def is_remote(tensor: Tensor) -> bool:
-    return _ALL_ARE_REMOTE or not tensor.is_cpu
+def is_on_accelerator(tensor: Tensor) -> bool:
+    return _STANDING_IN or not tensor.is_cpu
 
 
 def read(values: Sequence[Any]) -> list[Any]:

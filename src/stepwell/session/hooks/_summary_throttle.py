@@ -11,47 +11,52 @@ import math
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 
-from stepwell.session._metrics import Entry, Metrics, mean
-from stepwell.session.hooks._outlet import Outlet
+from stepwell._strategy import Entry
+from stepwell.session._hook_context import HookContext
+from stepwell.session._metrics import mean
+from stepwell.session.hooks._writer_group import WriterGroup
 
 
-class Sampler:
-    def __init__(self, metrics: Metrics, outlet: Outlet) -> None:
+class SummaryThrottle:
+    def __init__(self, context: HookContext, output: WriterGroup) -> None:
+        metrics, self._has_unread = context.metrics, context.has_unread
         # The names that began a streak, each with the end of its last one.
-        self.started: list[tuple[str, Entry | None]] = [(name, None) for name in metrics._entries]
-        self._metrics, self._outlet = metrics, outlet
+        self.started: list[tuple[str, Entry | None]] = [(name, None) for name in metrics.entries]
+        self._metrics, self._output = metrics, output
         self._averages: dict[str, _Average] = {}
         metrics.watch(self._note_start)
 
-    def add_losses(self, names: Iterable[str]) -> None:
+    def add_losses(self, step: int, names: Iterable[str]) -> None:
+        """Add a step's losses to their averages, unless the ranks have yet to reduce them."""
         for name in names:
-            if name not in self._averages:
-                self._averages[name] = _Average()
-            self._averages[name].waiting.append(self._metrics._entries[name])
+            if (entry := self._metrics.entries.get(name)) is not None and entry[0] >= step:
+                if name not in self._averages:
+                    self._averages[name] = _Average()
+                self._averages[name].waiting.append(entry)
 
     def write_started(self, step: int) -> None:
         """Write what the new streaks call for, up to `step`."""
-        if self._metrics.is_behind:  # this is called again for each step as they catch up
+        if self._has_unread():  # this is called again for each step as they catch up
             return
         started, self.started = self.started, []
         for name, previous in started:
             if previous is not None:
                 self._write(name, previous)
-            if (entry := self._metrics.entry(name))[0] <= step:
+            if (entry := self._metrics.entries[name])[0] <= step:
                 self._write(name, entry)
             else:  # its step is not over
                 self.started.append((name, None))
 
     def write_latest(self, step: int) -> None:
         """Write each name's latest value, unless that is from after `step`."""
-        for name, entry in self._metrics._entries.items():
+        for name, entry in self._metrics.entries.items():
             if entry[0] <= step:
                 self._write(name, entry)
 
     def write_own(self, tag: str, value: float | None, step: int) -> None:
         """Write a value that nobody logged. What the user logs under the same name comes first."""
         if value is not None and tag not in self._metrics:
-            self._outlet.scalar(tag, value, step)
+            self._output.scalar(tag, value, step)
 
     def averages(self) -> dict[str, list[float]]:
         return {name: list(average.sums()) for name, average in self._averages.items()}
@@ -65,8 +70,8 @@ class Sampler:
             self.started.append((name, previous))
 
     def _write(self, name: str, entry: Entry) -> None:
-        if self._outlet.wants(name, entry[0]):
-            self._outlet.scalar(name, mean(entry), entry[0])
+        if self._output.wants(name, entry[0]):
+            self._output.scalar(name, mean(entry), entry[0])
             if name in self._averages:
                 self.write_own(f"{name}_average", self._averages[name].value(), entry[0])
 

@@ -1,0 +1,126 @@
+"""Where a run goes back to: its checkpoints, or nowhere."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from stepwell._rng import state as rng
+from stepwell.checkpoint._store import Store
+from stepwell.checkpoint._tree import check_savable
+from stepwell.errors import CheckpointError
+from stepwell.session._loop_state import LoopState
+from stepwell.session._state import RunState
+
+
+class Recovery:
+    """The interface that the loop saves and restores through. As it stands, it keeps nothing."""
+
+    saves = False  # whether `save` may be called
+    saving = False  # whether a save's outcome is yet to be collected
+    saved_step: int | None = None  # of the newest checkpoint, on disk or on its way
+
+    def open(self) -> None:
+        """Become the folder's one writer."""
+
+    def close(self, *, wait: bool) -> None:
+        """Let go of the folder. With `wait`, the save that is under way ends first."""
+
+    def restore(self) -> Path | None:
+        """Load the newest checkpoint and return its path, if the folder ever held one."""
+        return None
+
+    def rollback(self) -> None:
+        """Load the newest checkpoint in mid-run."""
+
+    def check(self) -> None:
+        """Find what cannot be saved now, not after hours of training."""
+
+    def reserve(self) -> None:
+        """Get the memory for a save's copy beforehand, which shortens the first pause."""
+
+    def before_save(self) -> None:
+        """Tell the program's listener that a save is coming."""
+
+    def save(self, step: int, metrics: Mapping[str, float]) -> None:
+        """Copy the state, and write it in the background."""
+
+    def poll(self) -> None:
+        """Collect the last save's outcome, if it has one by now."""
+
+    def wait(self) -> None:
+        """Wait for the last save, and raise its failure."""
+
+
+class NoRecovery(Recovery):
+    """For a run without a folder, and for a worker whose chief saves for it."""
+
+
+class CheckpointManager(Recovery):
+    """Saves a run's state to its store, and restores it."""
+
+    saves = True
+
+    def __init__(
+        self,
+        store: Store,
+        run_state: RunState,
+        loop_state: LoopState,
+        *,
+        before_save: Callable[[], object],
+        after_save: Callable[[int, Path], object],
+    ) -> None:
+        self.store, self._run_state, self._loop_state = store, run_state, loop_state
+        self._before_save, self._after_save = before_save, after_save
+
+    def open(self) -> None:
+        self.store.open()
+
+    def close(self, *, wait: bool) -> None:
+        self.store.close(wait=wait)
+
+    def restore(self) -> Path | None:
+        if (saved := self.store.load_newest()) is None:
+            return None
+        self._run_state.restore(saved.state, saved.path)
+        self._loop_state.restore(saved.state["session"], saved.step, saved.ranks)
+        self.saved_step = saved.step
+        return saved.path
+
+    def rollback(self) -> None:
+        self.wait()
+        if self.restore() is None:
+            raise CheckpointError(f"{self.store.directory} has no checkpoint to go back to")
+
+    def check(self) -> None:
+        check_savable(self._run_state.capture({}))
+
+    def reserve(self) -> None:
+        self.store.reserve(self._run_state.capture({}))
+
+    def before_save(self) -> None:
+        with rng.preserved():  # saves by the clock must not change the bits
+            self._before_save()
+
+    def save(self, step: int, metrics: Mapping[str, float]) -> None:
+        state = self._run_state.capture(self._loop_state.capture())
+        self.store.save(step, state, metrics, background=True)
+        self.saved_step, self.saving = step, True
+
+    def poll(self) -> None:
+        self._collect(self.store.poll)
+
+    def wait(self) -> None:
+        if self.saving:
+            self._collect(self.store.wait)
+
+    def _collect(self, outcome: Callable[[], tuple[int, Path] | None]) -> None:
+        try:
+            finished = outcome()
+        except Exception:
+            self.saving, self.saved_step = False, -1  # so that a later save is not thought needless
+            raise
+        if finished is not None:
+            self.saving = False
+            with rng.preserved():
+                self._after_save(*finished)

@@ -1,0 +1,74 @@
+"""Where a run stands: between steps, and within one."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from stepwell._rng import state as rng
+from stepwell._strategy import Fault
+from stepwell.session._metrics import Metrics
+
+
+@dataclass(slots=True)
+class TrainState:
+    """The progress of a run."""
+
+    step: int = 0  # finished steps
+    # The counts that hooks saw last, and before that. On parameter servers the count may jump.
+    seen_step: int = 0
+    previous_step: int = -1
+    epoch: int = 0  # finished epochs
+    epoch_before_step: int = 0
+    skipped_batches: list[int] = field(default_factory=list)  # by step, after a rollback
+    stop_reason: str | None = None
+    metrics: Metrics = field(default_factory=Metrics)
+
+    def start_at(self, step: int) -> None:
+        self.step, self.seen_step, self.previous_step = step, step, step - 1
+
+    def advance_to(self, step: int) -> None:
+        """Count a step, after which `step` are finished."""
+        if step > self.step + 1:
+            self.metrics.move(self.step + 1, to=step)
+        self.previous_step = self.seen_step
+        self.step = self.seen_step = step
+
+    def stop(self, reason: str) -> None:
+        """End the loop after the step in progress. The first reason stands."""
+        if self.stop_reason is None:
+            self.stop_reason = reason
+
+    def state_dict(self) -> dict[str, Any]:
+        """All but the step, which names the checkpoint, and the reason to stop."""
+        metrics = self.metrics.state_dict()
+        return {
+            "epochs": (self.epoch, self.epoch_before_step),
+            "dropped": [step for step in self.skipped_batches if step >= self.step],
+            "metrics": {name: each for name, each in metrics.items() if each[0] <= self.step},
+        }
+
+    def load_state_dict(self, state: dict[str, Any], step: int) -> None:
+        self.start_at(step)
+        self.epoch, self.epoch_before_step = state.get("epochs", (0, 0))
+        self.skipped_batches = list(state.get("dropped", ()))
+        self.metrics.load_state_dict(state.get("metrics", {}))
+
+
+@dataclass(slots=True)
+class StepState:
+    """The step in progress, or the one just finished."""
+
+    micro_batches: int = 0  # begun in this step; 0 between steps
+    batch: Any = None
+    fed: dict[str, Any] = field(default_factory=dict)  # what hooks have supplied
+    loss_names: dict[str, None] = field(default_factory=dict)
+    fault: Fault | None = None
+    stepped: bool = False  # whether an optimizer has made an update
+    abandoned: bool = False  # it was begun, and left before any update
+    unsafe_to_save: bool = False  # it was left half made, or was made after a fault
+    start_rng: rng.Snapshot | None = None  # the generators as it began, in `Session.run`
+
+    def is_at_rest(self) -> bool:
+        """Whether the run's state is just what the last finished step left."""
+        return not (self.micro_batches or self.abandoned or self.unsafe_to_save)
