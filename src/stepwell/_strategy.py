@@ -12,7 +12,7 @@ from torch.amp.grad_scaler import GradScaler
 from torch.nn import Module
 from torch.optim import Optimizer
 
-from stepwell.data._feed import Feed
+from stepwell.data._iterator import ResumableIterator
 from stepwell.hook import Hook
 
 Entry = tuple[int, Any, int]  # of a metric: the step, the total of its values, and their count
@@ -84,9 +84,11 @@ class Strategy:
     stop_reason: str | None = None  # set when another process has ended the run
     interruption: Exception | None = None  # set when state that other processes held is lost
 
-    def iterator(self, data: Iterable[Any], epochs: int | None, *, resumable: bool) -> Feed:
+    def iterator(
+        self, data: Iterable[Any], epochs: int | None, *, resumable: bool
+    ) -> ResumableIterator:
         """What draws this process's batches."""
-        return Feed(data, epochs, resumable=resumable)
+        return ResumableIterator(data, epochs, resumable=resumable)
 
     def scaler(self, device: str) -> GradScaler:
         """The loss scaler for float16."""

@@ -110,4 +110,5 @@ class PeriodicHook(Hook):
 
 def timer_of(hook: Hook) -> Timer | None:
     """A periodic hook's timer; None for any other hook."""
-    return getattr(hook, "_PeriodicHook__timer", None)
+    timer: Timer | None = vars(hook).get("_PeriodicHook__timer")
+    return timer

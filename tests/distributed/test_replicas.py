@@ -10,8 +10,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
 import stepwell as sw
+from stepwell._compat.scaler import ShardScaler
 from stepwell.distributed._gradients.replicas import Replicas
-from stepwell.distributed._gradients.scaler import ShardScaler
 from stepwell.errors import ClusterError, StepwellError
 from tests.distributed import ranks
 from tests.distributed.models import (

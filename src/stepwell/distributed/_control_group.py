@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
+from stepwell._compat import process_groups
 from stepwell.distributed._gradients.all_reduce import PiggybackScalars, start_adding
 from stepwell.distributed._health import failure_detection
 from stepwell.distributed._health.progress import progress
@@ -33,16 +34,14 @@ class Team:
     def __init__(self, name: str) -> None:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self.is_chief = self.rank == 0
-        self.timeout = failure_detection.timeout()  # seconds
+        self.timeout = process_groups.default_timeout()  # seconds
         failure_detection.start_heartbeat()
-        with failure_detection.explained("the other ranks to start"):
+        with failure_detection.waiting_for("the other ranks to start"):
             self._group = dist.new_group(
                 backend="gloo", timeout=datetime.timedelta(seconds=self.timeout)
             )
         self.prefix = f"stepwell/{name}"
-        self.store: Any = dist.distributed_c10d.PrefixStore(
-            self.prefix, dist.distributed_c10d._get_default_store()
-        )
+        self.store: Any = dist.PrefixStore(self.prefix, process_groups.default_store())
         self._name, self._rounds = name, 0
         progress.rounds[name] = 0
         self._read_notes: list[str] = []
@@ -66,13 +65,13 @@ class Team:
         self._rounds += 1
         scalars = PiggybackScalars([mark, note is not None, *numbers])
         PiggybackScalars.waiting = scalars if piggyback else None
-        with failure_detection.explained(what):
+        with failure_detection.waiting_for(what):
             if note is not None:
                 self.store.append(key, json.dumps([self.rank, note]) + "\n")
             wait = None if piggyback else self._begin(what, scalars.numbers)
 
         def finish() -> Answer:
-            with failure_detection.explained(what):
+            with failure_detection.waiting_for(what):
                 if PiggybackScalars.waiting is scalars:
                     PiggybackScalars.waiting = None
                 try:
@@ -99,10 +98,10 @@ class Team:
     def _begin(self, what: str, numbers: list[float]) -> Callable[[], list[float]]:
         def watch() -> None:
             progress.held_by = self._name
-            if (absentee := failure_detection.absentee(self._name)) is not None:
+            if (missing := failure_detection.missing_rank(self._name)) is not None:
                 # Freeing the group would wait out the round's deadline, even as Python exits.
                 ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._group))
-                raise ClusterError(f"Rank {self.rank} waits for {what}, but {absentee}. {_ADVICE}")
+                raise ClusterError(f"Rank {self.rank} waits for {what}, but {missing}. {_ADVICE}")
 
         progress.rounds[self._name] += 1
         return start_adding(numbers, self._group, watch)
@@ -116,10 +115,6 @@ class Team:
 
 
 _teams: dict[str, tuple[object, Team]] = {}
-
-
-def has_several_ranks() -> bool:
-    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
 
 
 def team(name: str = "main") -> Team:

@@ -13,13 +13,13 @@ from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
 from stepwell._compat.pytree import tree_leaves
+from stepwell._compat.scaler import ShardScaler
 from stepwell._logging import log_line
 from stepwell._strategy import Run, Strategy
 from stepwell.distributed._control_group import team
-from stepwell.distributed._data.iterator import TeamFeed
+from stepwell.distributed._data.iterator import DistributedIterator
 from stepwell.distributed._gradients.all_reduce import PiggybackScalars
 from stepwell.distributed._gradients.replicas import Replicas
-from stepwell.distributed._gradients.scaler import ShardScaler
 from stepwell.distributed._health import failure_detection
 from stepwell.distributed._voting import GroupVoting
 
@@ -33,12 +33,14 @@ class DataParallel(Strategy):
         group = team()
         team("calls")  # now, so that a rank which later calls total() alone can be told so
         self.rank, self.world_size, self.voting = group.rank, group.size, GroupVoting(group)
-        self._iterator: TeamFeed | None = None
+        self._iterator: DistributedIterator | None = None
         self._reduced: set[Optimizer] = set()  # whose gradients are means, and not yet applied
         self._has_seen_a_batch = self._must_discard = False
 
-    def iterator(self, data: Iterable[Any], epochs: int | None, *, resumable: bool) -> TeamFeed:
-        self._iterator = TeamFeed(data, epochs, resumable=resumable)
+    def iterator(
+        self, data: Iterable[Any], epochs: int | None, *, resumable: bool
+    ) -> DistributedIterator:
+        self._iterator = DistributedIterator(data, epochs, resumable=resumable)
         return self._iterator
 
     def scaler(self, device: str) -> GradScaler:
@@ -50,7 +52,7 @@ class DataParallel(Strategy):
     def setup(self, run: Run, cleanup: contextlib.ExitStack) -> None:
         failure_detection.note_failure(None)
         cleanup.callback(PiggybackScalars.clear)
-        with failure_detection.explained("the other ranks' models"):
+        with failure_detection.waiting_for("the other ranks' models"):
             self._replicas = Replicas(run.models, run.optimizers)
         cleanup.callback(self._replicas.close)
         for optimizer in run.optimizers.values():
@@ -97,7 +99,7 @@ class DataParallel(Strategy):
             log_line(f"Rank {self.rank} had batches left when another rank's iterator ended.")
 
     def explain(self, error: BaseException, step: int) -> Exception | None:
-        clearer = failure_detection.explanation(f"step {step + 1}", error)
+        clearer = failure_detection.explain(error, f"step {step + 1}")
         failure_detection.note_failure(clearer or error)
         return clearer
 

@@ -10,7 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stepwell.distributed._control_group import has_several_ranks, team
+from stepwell.distributed._control_group import team
+from stepwell.distributed._health.failure_detection import is_distributed_run
 from stepwell.errors import ClusterError
 
 _Path = tuple[str | int, ...]  # the keys that lead to a value
@@ -24,7 +25,7 @@ def total(values: Any) -> Any:
     float32 or float64. In a single process the result is `values`.
     """
     own = dict(_leaves(values, ()))
-    if not has_several_ranks():
+    if not is_distributed_run():
         return values
     ranks = team("calls")  # not the session's, which may be in the middle of a round
     parts: dict[_Path, list[dict[str, Any]]] = {}

@@ -97,7 +97,7 @@ class GroupVoting:
 
     def all_true(self, flag: Tensor) -> Tensor:
         number = flag.to(torch.int32)
-        with failure_detection.explained("the other ranks' losses"):
+        with failure_detection.waiting_for("the other ranks' losses"):
             dist.all_reduce(number, dist.ReduceOp.MIN)
         return number.bool()
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from stepwell.data._feed import Feed
+from stepwell.data._iterator import ResumableIterator
 from stepwell.session._signals import Signals
 from stepwell.session._train_state import StepState, TrainState
 
@@ -18,7 +18,7 @@ class Batches:
 
     def __init__(
         self,
-        data: Feed,
+        data: ResumableIterator,
         state: TrainState,
         current: StepState,
         signals: Signals,

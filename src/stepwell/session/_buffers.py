@@ -6,11 +6,11 @@ from collections.abc import Iterable
 
 import torch
 from torch import Tensor
-from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 from torch.nn import Module
 from torch.nn.parameter import is_lazy
 
 from stepwell._compat.modules import non_persistent_buffers, own_buffers
+from stepwell._compat.tensors import flatten, foreach, unflatten
 
 # Running statistics are far smaller. What is larger is a constant, as a rule, and slow to copy.
 _MOST_ELEMENTS = 2**16
@@ -42,7 +42,7 @@ class Buffers:
                 a is b and a.shape == copy.shape
                 for a, b, copy in zip(current, self._kept, self._copies, strict=True)
             ):
-                torch._foreach_copy_(self._copies, current)
+                foreach("copy_")(self._copies, current)
             else:  # a module may also assign a new tensor to its buffer
                 self._places = [(b, name) for b, name in self._candidates if _is_small(b[name])]
                 self._complete = not any(_is_lazy(b[name]) for b, name in self._candidates)
@@ -76,10 +76,8 @@ class Buffers:
                 groups.setdefault((now.device, now.dtype), []).append((now, copy))
         for (device, _), pairs in groups.items():
             current, copies = map(list, zip(*pairs, strict=True))
-            chosen = torch.where(
-                is_good.to(device), *map(_flatten_dense_tensors, (current, copies))
-            )
-            torch._foreach_copy_(current, _unflatten_dense_tensors(chosen, current))
+            chosen = torch.where(is_good.to(device), *map(flatten, (current, copies)))
+            foreach("copy_")(current, unflatten(chosen, current))
 
     def __len__(self) -> int:
         return len(self._kept)

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from stepwell._arguments import choice
 from stepwell._strategy import Fault
 from stepwell.errors import NonFiniteError
-from stepwell.optim._options import option_of
+from stepwell.optim._interface import option_of
 from stepwell.session._retries import Retries
 from stepwell.session._train_state import StepState, TrainState
 

@@ -19,7 +19,7 @@ from torch.optim import Optimizer
 
 from stepwell._rng import state as rng
 from stepwell._strategy import Occasion, Strategy
-from stepwell.data._feed import END
+from stepwell.data._iterator import END
 from stepwell.errors import NonFiniteError, StepwellError
 from stepwell.session._batches import Batches
 from stepwell.session._buffers import Buffers

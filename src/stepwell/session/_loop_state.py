@@ -11,7 +11,7 @@ from torch.amp.grad_scaler import GradScaler
 from torch.nn import Module
 
 from stepwell._rng import state as rng
-from stepwell.data._feed import Feed
+from stepwell.data._iterator import ResumableIterator
 from stepwell.session._buffers import small_buffers
 from stepwell.session._hook_runner import HookRunner
 from stepwell.session._train_state import StepState, TrainState
@@ -24,7 +24,7 @@ class LoopState:
     state: TrainState
     current: StepState
     hooks: HookRunner
-    data: Feed | None
+    data: ResumableIterator | None
     scaler: GradScaler | None
     rank: int
 
@@ -58,7 +58,7 @@ class LoopState:
 
 
 @dataclass
-class WorkerState:
+class LocalState:
     """What a worker on parameter servers sends to its chief, which saves for it."""
 
     loop: LoopState

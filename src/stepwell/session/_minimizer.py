@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
+from stepwell._compat.scaler import awaits_update
 from stepwell._strategy import Strategy
 from stepwell.errors import StepwellError
 from stepwell.session._train_state import StepState
@@ -104,7 +105,7 @@ class Minimizer:
         """Drop the gradients that are waiting."""
         while self.pending:
             self.pending.popitem()[1].zero_grad()
-        if self._scaler is not None and self._scaler._per_optimizer_states:
+        if self._scaler is not None and awaits_update(self._scaler):
             self._scaler.update()  # which one optimizer of several was left waiting for
 
     def note_step(self, *_: object) -> None:

@@ -11,6 +11,7 @@ from torch.nn import Module
 from torch.nn.parameter import is_lazy
 
 from stepwell._compat.dtensor import local_tensor
+from stepwell._compat.tensors import foreach
 from stepwell.errors import NonFiniteError
 from stepwell.session._devices import gathered, is_on_accelerator, read
 
@@ -24,7 +25,7 @@ def first_nan_weight(models: Mapping[str, Module]) -> str | None:
     """The name of a weight that holds NaN. Infinite ones pass, as some models' masks are."""
     weights = dict(_weights(models))
     if any(map(is_on_accelerator, weights.values())):
-        norms = zip(weights, read(torch._foreach_norm(list(weights.values()))), strict=True)
+        norms = zip(weights, read(foreach("norm")(list(weights.values()))), strict=True)
         return next((name for name, norm in norms if math.isnan(norm)), None)
     for name, weight in weights.items():
         # A sum is the quickest pass. It is also NaN for infinities of both signs.
@@ -37,7 +38,7 @@ def first_nan_weight(models: Mapping[str, Module]) -> str | None:
 def any_nan_weight(models: Mapping[str, Module]) -> Tensor | bool:
     """Whether `first_nan_weight` would find one, without waiting for the device."""
     weights = [weight for _, weight in _weights(models)]
-    return gathered(torch._foreach_norm(weights)).isnan().any() if weights else False
+    return gathered(foreach("norm")(weights)).isnan().any() if weights else False
 
 
 def _weights(models: Mapping[str, Module]) -> Iterator[tuple[str, Tensor]]:

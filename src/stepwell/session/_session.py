@@ -29,7 +29,7 @@ from stepwell.session._faults import FaultHandler
 from stepwell.session._hook_context import HookContext
 from stepwell.session._hook_runner import HookRunner
 from stepwell.session._loop import Loop
-from stepwell.session._loop_state import LoopState, WorkerState
+from stepwell.session._loop_state import LocalState, LoopState
 from stepwell.session._losses import DeferredLosses, EagerLosses, LossMonitor
 from stepwell.session._minimizer import Loss, Minimizer, parameters
 from stepwell.session._precision import Precision
@@ -355,7 +355,7 @@ class Session:
         cleanup.callback(loop.signals.uninstall)  # last, when no worker is left to die
         loop.consensus.setup(cleanup)
         last_step = min(loop.step_limits, default=None)
-        own_state = WorkerState(self._loop_state, self.models, self._state.others)
+        own_state = LocalState(self._loop_state, self.models, self._state.others)
         run = Run(self.models, self.optimizers, loop.resumable, last_step, own_state)
         loop.strategy.setup(run, cleanup)
         loop.recovery.open()

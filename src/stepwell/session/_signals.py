@@ -10,7 +10,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any, TypeVar
 
-from torch.utils.data._utils import signal_handling
+from stepwell._compat.dataloader import watch_for_dead_workers
 
 _T = TypeVar("_T")
 _STOPPING = [
@@ -21,6 +21,8 @@ _GRACE_SECONDS = 1.0
 
 
 class Signals:
+    """The handlers of one session, and the signal that they have seen."""
+
     def __init__(self) -> None:
         self.noticed: signal.Signals | None = None  # by this process
         self.received: signal.Signals | None = None  # the one to act on
@@ -42,7 +44,7 @@ class Signals:
         for number in _STOPPING:
             self._replace(number, self._note)
         # torch sets its handler once, with the first loader, and ours has to be round it.
-        getattr(signal_handling, "_set_SIGCHLD_handler", lambda: None)()
+        watch_for_dead_workers()
         if hasattr(signal, "SIGCHLD") and callable(signal.getsignal(signal.SIGCHLD)):
             self._replace(signal.SIGCHLD, self._check_workers)
 

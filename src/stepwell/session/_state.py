@@ -17,6 +17,7 @@ from stepwell._rng import state as rng
 from stepwell.checkpoint import _modules, _shards
 from stepwell.errors import CheckpointError
 from stepwell.hook import Hook
+from stepwell.optim._interface import raw_weights_of
 from stepwell.session._hook_runner import named_hooks
 from stepwell.session._minimizer import parameters
 
@@ -192,8 +193,10 @@ def _checked_others(others: Mapping[str, Any] | None) -> dict[str, Any]:
 @contextlib.contextmanager
 def _raw_weights(optimizers: Iterable[Optimizer]) -> Iterator[None]:
     """Inside `optimizer.averaged()`, show the weights that training will go on from."""
-    raw = [pair for o in optimizers for pair in (getattr(o, "_raw_weights", None) or {}).items()]
-    raw = [(_shards.local(param), _shards.local(weights)) for param, weights in raw]
+    raw = [
+        (_shards.local(param), _shards.local(weights))
+        for param, weights in raw_weights_of(optimizers).items()
+    ]
     averages = [(param, param.data) for param, _ in raw]
     for param, weights in raw:
         param.data = weights

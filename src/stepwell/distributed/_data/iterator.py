@@ -105,6 +105,3 @@ class DistributedIterator(ResumableIterator):
         elif not self._once:
             # The mean is no more than the most, which a sum cannot give.
             self._quiet = int(poll.to_go // (size - poll.ahead)) - 1
-
-
-TeamFeed = DistributedIterator  # the session's name for it

@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from stepwell._compat import ddp as internals
 from stepwell._compat.compiler import not_traced
-from stepwell.distributed._gradients.all_reduce import Exchange, suits_exchange
+from stepwell.distributed._gradients.all_reduce import OneShotAllReduce, suits_one_shot
 from stepwell.distributed._gradients.rows import sparse_tables
 from stepwell.distributed._health import failure_detection
 from stepwell.distributed._launch.process_group import joined_several
@@ -62,11 +62,11 @@ class _SmallBucket:
 
     def __init__(self, group: Any) -> None:
         self._group = group
-        self._exchange: Exchange | None = None
+        self._exchange: OneShotAllReduce | None = None
 
     def mean(self, bucket: Any) -> torch.futures.Future[Tensor]:
         gradients = bucket.buffer()
-        self._exchange = self._exchange or Exchange(gradients, self._group)
+        self._exchange = self._exchange or OneShotAllReduce(gradients, self._group)
         self._exchange.add_up(gradients.div_(self._group.size()))
         done: torch.futures.Future[Tensor] = torch.futures.Future()
         done.set_result(gradients)
@@ -164,4 +164,4 @@ def _warn_of_stock_buckets() -> None:
 def _is_small(ddp: Any, params: Set[Tensor]) -> bool:
     """Whether DDP's gradients are one small bucket, which a hook of ours may exchange."""
     nbytes = sum(param.nbytes for param in params)
-    return suits_exchange(nbytes, ddp.device) and internals.has_one_plain_bucket(ddp)
+    return suits_one_shot(nbytes, ddp.device) and internals.has_one_plain_bucket(ddp)

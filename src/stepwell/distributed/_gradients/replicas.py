@@ -13,7 +13,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from stepwell._compat.dtensor import is_distributed
+from stepwell._compat.dtensor import is_distributed, local_tensor
+from stepwell._compat.modules import non_persistent_buffers, own_buffers
 from stepwell.distributed._gradients.broadcast import as_bytes, check_alike, take_chiefs
 from stepwell.distributed._gradients.buckets import Averager
 from stepwell.distributed._gradients.ddp import Replicated
@@ -21,7 +22,6 @@ from stepwell.distributed._gradients.fsdp import Sharded, check_not_replaced, is
 from stepwell.distributed._gradients.rows import sparse_tables
 from stepwell.distributed._health import failure_detection
 from stepwell.errors import StepwellError
-from stepwell.optim._interface import unwrap
 
 
 class Replicas:
@@ -41,7 +41,7 @@ class Replicas:
             )
         check_alike(tensors)
         self._tables = sparse_tables(modules)
-        with failure_detection.explained("the other ranks to enter the session"):
+        with failure_detection.waiting_for("the other ranks to enter the session"):
             self._wrappers = [
                 Replicated(module, self._tables)
                 for module in modules
@@ -64,7 +64,7 @@ class Replicas:
         for tensor in filter(is_distributed, tensors.values()):
             for axis, placement in enumerate(tensor.placements):  # type: ignore[attr-defined]
                 if placement.is_replicate():
-                    take_chiefs([unwrap(tensor)], tensor.device_mesh.get_group(axis))  # type: ignore[attr-defined]
+                    take_chiefs([local_tensor(tensor)], tensor.device_mesh.get_group(axis))  # type: ignore[attr-defined]
 
     def set_syncing(self, sync: bool) -> None:
         """Say, before its forward pass, whether a batch ends a step that accumulates."""
@@ -83,14 +83,14 @@ class Replicas:
             share = self._shares[optimizer] = _Share(optimizer, self._wrappers, self._tables)
         averager = share.averager()
         if averager is not None or self._sharded.may_hold_gradients:
-            with failure_detection.explained("the other ranks' gradients"):
+            with failure_detection.waiting_for("the other ranks' gradients"):
                 self._sharded.flush()
                 if averager is not None:
                     averager()
 
     def discard(self) -> None:
         """Forget what the wrappers hold of a step that is given up."""
-        with failure_detection.explained("the other ranks to give up the step"):
+        with failure_detection.waiting_for("the other ranks to give up the step"):
             for wrapper in self._wrappers:
                 wrapper.discard()
             self._sharded.discard()
@@ -103,7 +103,7 @@ class Replicas:
             self.share_buffers()
             for wrapper in self._wrappers:
                 stack.enter_context(wrapper.alone())
-            with failure_detection.explained("the other ranks' shards"):
+            with failure_detection.waiting_for("the other ranks' shards"):
                 stack.enter_context(self._sharded.alone())
             yield
 
@@ -132,7 +132,7 @@ class Replicas:
         finally:
             with torch.no_grad():
                 for module, name, buffer, copy in kept:
-                    module._buffers[name] = buffer  # a layer may have assigned another
+                    own_buffers(module)[name] = buffer  # a layer may have assigned another
                     if buffer.shape != copy.shape or not as_bytes(buffer).equal(as_bytes(copy)):
                         buffer.resize_as_(copy).copy_(copy)
 
@@ -153,8 +153,8 @@ class Replicas:
         # The others are caches as a rule, whose size may follow a rank's own batches.
         for prefix, model in self._models.items():
             for path, module in model.named_modules(prefix=prefix):
-                for name, buffer in module._buffers.items():
-                    if buffer is not None and name not in module._non_persistent_buffers_set:
+                for name, buffer in own_buffers(module).items():
+                    if buffer is not None and name not in non_persistent_buffers(module):
                         yield path, module, name, buffer
 
 

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from stepwell._arguments import integer
+from stepwell._compat.sparse import uncoalesced_indices, uncoalesced_values
 from stepwell.distributed._servers.shard import Gradient, Part, Rows
 from stepwell.optim import FusedOptimizer
 from stepwell.optim._interface import (
@@ -204,7 +205,7 @@ class Layout:
                 continue
             wide = torch.promote_types(gradient.dtype, torch.float32)
             gradient = gradient.to_sparse_coo().to(wide).coalesce().cpu()
-            indices, values = gradient._indices(), gradient._values()
+            indices, values = uncoalesced_indices(gradient), uncoalesced_values(gradient)
             if index in self.tables and not self.fetched[index][indices[0]].all():
                 raise ValueError(
                     f"{self.names[index]} has a gradient for rows that were never fetched. Look "

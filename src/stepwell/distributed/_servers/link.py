@@ -15,7 +15,7 @@ from torch.autograd.graph import increment_version
 
 from stepwell.distributed._launch.placement import Place, trainers
 from stepwell.distributed._servers import wire
-from stepwell.distributed._servers.director import News, Note, Terms
+from stepwell.distributed._servers.coordinator import RunConfig, RunStatus, WorkerState
 from stepwell.distributed._servers.layout import Layout
 from stepwell.distributed._servers.service import peers_in
 from stepwell.distributed._servers.shard import Update
@@ -43,7 +43,7 @@ class Link:
         workers, options = trainers(place.cluster), state_of(optimizer).options
         self.rank = workers.index((place.job, place.task))
         self.optimizer, self.layout = optimizer, layout
-        self.terms = Terms(
+        self.config = RunConfig(
             [f"{job} {task}" for job, task in workers],
             aggregate,
             timeout,
@@ -59,45 +59,45 @@ class Link:
         self._held = [layout.held_by(server) for server in range(len(self._peers))]
         self._era, self._turn = "", 0
 
-    def lead(self, step: int, notes: dict[int, Note]) -> None:
+    def lead(self, step: int, worker_states: dict[int, WorkerState]) -> None:
         """As the chief, make this worker's weights and optimizer the servers'."""
 
         def attempt() -> None:
             era, blueprint = uuid.uuid4().hex, self.layout.blueprint()
             for server, peer in enumerate(self._peers):
                 peer.call("load", era, blueprint, self.layout.parts_for(server), self._row_means)
-            news = News(step, state_of(self.optimizer).counts)
+            status = RunStatus(step, state_of(self.optimizer).counts)
             untrained = {name: each.cpu() for name, each in self.layout.untrained().items()}
-            terms = dataclasses.replace(self.terms, untrained=untrained)
-            self._peers[0].call("open", era, terms, news, notes, patience=terms.timeout)
+            config = dataclasses.replace(self.config, untrained=untrained)
+            self._peers[0].call("open", era, config, status, worker_states, patience=config.timeout)
             self._era = era
-            self._take(news)
+            self._take(status)
 
         self._persist(attempt)
 
-    def follow(self) -> Note | None:
-        """Wait for the chief, and take its weights. Return this worker's last note."""
+    def follow(self) -> WorkerState | None:
+        """Wait for the chief, and take its weights. Return this worker's last state."""
 
-        def attempt() -> Note | None:
-            timeout = self.terms.timeout
+        def attempt() -> WorkerState | None:
+            timeout = self.config.timeout
             found = self._peers[0].call("await_chief", self.rank, timeout, patience=timeout)
             if found is None:
                 raise ClusterError(
-                    f"Waited {timeout:g} s for the chief, {self.terms.workers[0]}, to load the "
+                    f"Waited {timeout:g} s for the chief, {self.config.workers[0]}, to load the "
                     "servers"
                 )
-            self._era, terms = found
-            self._check_agreement(terms)
-            self.terms.exact = terms.exact
+            self._era, config = found
+            self._check_agreement(config)
+            self.config.exact = config.exact
             for name, own in self.layout.untrained().items():
-                own.copy_(terms.untrained[name])
-            joined: tuple[News, Note | None] = self._direct("join", self.rank)
-            news, note = joined
-            self._take(news)
+                own.copy_(config.untrained[name])
+            joined: tuple[RunStatus, WorkerState | None] = self._direct("join", self.rank)
+            status, state = joined
+            self._take(status)
             self.pull()
-            return note
+            return state
 
-        result: Note | None = self._persist(attempt)
+        result: WorkerState | None = self._persist(attempt)
         return result
 
     def report(self, cause: Interrupted) -> None:
@@ -110,8 +110,8 @@ class Link:
         self._work("stage", [(key, share) for share in self.layout.deal(gradients)])
         update = Update(self._settings(), rule_step)
         before = self.step
-        news, taken = self._direct("offer", *key, self.step, update)
-        self._take(news)
+        status, taken = self._direct("offer", *key, self.step, update)
+        self._take(status)
         self.dropped += not taken
         if self.step != before:
             self.pull()
@@ -146,19 +146,19 @@ class Link:
 
         `step` stays, since a gradient of the weights as they were may be on its way.
         """
-        news, exports, _ = self._direct("snapshot", False)
+        status, exports, _ = self._direct("snapshot", False)
         self.layout.take(exports)
-        self._take_counts(news)
+        self._take_counts(status)
 
-    def catch_up(self) -> dict[int, Note]:
-        """`gather` between two steps, for a checkpoint. Return the other workers' notes."""
-        news, exports, notes = self._direct("snapshot", True)
+    def catch_up(self) -> dict[int, WorkerState]:
+        """`gather` between two steps, for a checkpoint. Return the other workers' states."""
+        status, exports, worker_states = self._direct("snapshot", True)
         self.layout.take(exports)
-        self._take(news)
-        return dict(notes)
+        self._take(status)
+        return dict(worker_states)
 
-    def note(self, content: Any) -> None:
-        self._direct("note", self.rank, Note(self.step, content))
+    def report_state(self, content: Any) -> None:
+        self._direct("report_state", self.rank, WorkerState(self.step, content))
 
     def hold(self) -> None:
         self._take(self._direct("hold"))
@@ -169,7 +169,7 @@ class Link:
 
     def _persist(self, attempt: Callable[[], Any]) -> Any:
         """Try until all servers are there at once, since any may be on its way back."""
-        timeout = self.terms.timeout
+        timeout = self.config.timeout
         deadline = time.monotonic() + timeout
         self._turn, pause = 0, _FIRST_PAUSE
         while True:
@@ -186,7 +186,7 @@ class Link:
             pause = min(2 * pause, _LONGEST_PAUSE)
 
     def _direct(self, method: str, *args: Any) -> Any:
-        return self._peers[0].call("direct", self._era, method, args, patience=self.terms.timeout)
+        return self._peers[0].call("direct", self._era, method, args, patience=self.config.timeout)
 
     def _work(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
         pairs = zip(self._peers, arguments, strict=True)
@@ -204,18 +204,18 @@ class Link:
             for index, group in enumerate(self.optimizer.param_groups)
         ]
 
-    def _take(self, news: News) -> None:
-        self._turn = self._turn if news.step == self.step else 0
-        self.step, self.stop_reason = news.step, news.stop_reason
-        self._take_counts(news)
+    def _take(self, status: RunStatus) -> None:
+        self._turn = self._turn if status.step == self.step else 0
+        self.step, self.stop_reason = status.step, status.stop_reason
+        self._take_counts(status)
 
-    def _take_counts(self, news: News) -> None:
+    def _take_counts(self, status: RunStatus) -> None:
         state = state_of(self.optimizer)
-        state.counts, state.grad_norm = dataclasses.replace(news.counts), news.grad_norm
-        state.rates.move_to(self.optimizer.param_groups, news.counts.steps)
+        state.counts, state.grad_norm = dataclasses.replace(status.counts), status.grad_norm
+        state.rates.move_to(self.optimizer.param_groups, status.counts.steps)
 
-    def _check_agreement(self, chief: Terms) -> None:
-        own = self.terms
+    def _check_agreement(self, chief: RunConfig) -> None:
+        own = self.config
         pairs = [
             (f"the workers {own.workers}", f"the workers {chief.workers}"),
             (f"aggregate={own.aggregate}", f"aggregate={chief.aggregate}"),

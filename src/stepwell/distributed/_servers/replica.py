@@ -41,7 +41,7 @@ class Replica:
     @property
     def size(self) -> int:
         """The number of workers, with the chief."""
-        return len(self._link.terms.workers)
+        return len(self._link.config.workers)
 
     @property
     def is_chief(self) -> bool:

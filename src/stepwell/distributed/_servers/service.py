@@ -10,7 +10,12 @@ from typing import Any
 
 from stepwell.distributed._cluster import ClusterSpec
 from stepwell.distributed._servers import wire
-from stepwell.distributed._servers.director import Director, News, Note, Terms
+from stepwell.distributed._servers.coordinator import (
+    RunConfig,
+    RunStatus,
+    StepCoordinator,
+    WorkerState,
+)
 from stepwell.distributed._servers.shard import Part, Shard
 from stepwell.distributed._servers.wire import Interrupted, Peer
 
@@ -32,7 +37,7 @@ class Service:
         # One thread, which is the shard's lock and keeps the kernels to one OpenMP team.
         self._thread = ThreadPoolExecutor(1, "stepwell-server")
         self._loaded: tuple[str, Shard] | None = None
-        self._director: Director | None = None
+        self._coordinator: StepCoordinator | None = None
         self._released = self._closed = False
         self._changed = threading.Condition()
 
@@ -48,38 +53,45 @@ class Service:
             raise Interrupted(_STOPPED) from None
         return outcome.result()
 
-    def open(self, era: str, terms: Terms, news: News, notes: dict[int, Note]) -> None:
+    def open(
+        self, era: str, config: RunConfig, status: RunStatus, worker_states: dict[int, WorkerState]
+    ) -> None:
         """Let the workers in, now that all servers are loaded."""
-        wire.connect(peers := peers_in(self._cluster, terms.timeout), terms.timeout)
+        wire.connect(peers := peers_in(self._cluster, config.timeout), config.timeout)
         with self._changed:
-            before, self._director = self._director, Director(era, peers, terms, news, notes)
+            before, self._coordinator = (
+                self._coordinator,
+                StepCoordinator(era, peers, config, status, worker_states),
+            )
             self._changed.notify_all()
         if before is not None:
             before.fail(Interrupted("The chief restarted"))
 
-    def await_chief(self, rank: int, timeout: float) -> tuple[str, Terms] | None:
+    def await_chief(self, rank: int, timeout: float) -> tuple[str, RunConfig] | None:
         def is_open() -> bool:
-            return self._closed or (self._director is not None and self._director.admits(rank))
+            return self._closed or (
+                self._coordinator is not None and self._coordinator.admits(rank)
+            )
 
         with self._changed:
             if not self._changed.wait_for(is_open, timeout):
                 return None
-            if self._closed or self._director is None:
+            if self._closed or self._coordinator is None:
                 raise Interrupted(_STOPPED)
-            return self._director.era, self._director.terms
+            return self._coordinator.era, self._coordinator.config
 
     def direct(self, era: str, method: str, args: tuple[Any, ...]) -> Any:
-        if (director := self._director) is None or director.era != era:
-            raise Interrupted("The chief restarted" if director else "A server was restarted")
-        result = getattr(director, method)(*args)
-        if director.finished:
+        if (coordinator := self._coordinator) is None or coordinator.era != era:
+            raise Interrupted("The chief restarted" if coordinator else "A server was restarted")
+        result = getattr(coordinator, method)(*args)
+        if coordinator.finished:
             self.release()
         return result
 
     def report(self, era: str, cause: str) -> None:
         """A worker has found a server gone. Those that wait here must learn of it too."""
-        if (director := self._director) is not None and director.era == era:
-            director.fail(Interrupted(cause))
+        if (coordinator := self._coordinator) is not None and coordinator.era == era:
+            coordinator.fail(Interrupted(cause))
 
     def release(self) -> None:
         with self._changed:
@@ -91,12 +103,12 @@ class Service:
         with self._changed:
             self._closed = True
             self._changed.notify_all()
-        if self._director is not None:
-            self._director.fail(Interrupted(_STOPPED))
+        if self._coordinator is not None:
+            self._coordinator.fail(Interrupted(_STOPPED))
 
     def join(self) -> None:
         with self._changed:
             self._changed.wait_for(lambda: self._released)
-        if self._director is not None and self._director.finished:
-            self._director.dismiss()
+        if self._coordinator is not None and self._coordinator.finished:
+            self._coordinator.dismiss()
         time.sleep(_LAST_ANSWERS_SECONDS)  # rpc cannot say when they have been sent

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from stepwell._compat.sparse import uncoalesced_values
 from stepwell.optim import FusedOptimizer
 from stepwell.optim._interface import Counts, StepInputs, apply_gradients, state_of
 
@@ -134,7 +135,7 @@ class Shard:
             return _tensor(*sparse[0], shape)
         indices = torch.cat([each.indices for each in sparse], dim=1)
         total = _tensor(indices, torch.cat([each.values for each in sparse]), shape).coalesce()
-        values = total._values()
+        values = uncoalesced_values(total)
         if self._row_means:  # TensorFlow divides a row by the number of gradients that have it
             seen = indices.unique(dim=1, return_counts=True)[1]
             values /= seen.view(-1, *[1] * (values.dim() - 1))
@@ -148,7 +149,7 @@ def _tensor(indices: Tensor, values: Tensor, shape: torch.Size) -> Tensor:
 
 
 def _squared_norm(gradient: Tensor) -> float:
-    values = gradient._values() if gradient.is_sparse else gradient
+    values = uncoalesced_values(gradient) if gradient.is_sparse else gradient
     wide = torch.promote_types(values.dtype, torch.float64)
     return float(torch.linalg.vector_norm(values, dtype=wide)) ** 2
 

@@ -10,12 +10,12 @@ from typing import Any
 from torch.optim import Optimizer
 
 from stepwell._strategy import Run, Strategy
-from stepwell.data._feed import Feed
-from stepwell.distributed._servers.director import Note
+from stepwell.data._iterator import ResumableIterator
+from stepwell.distributed._servers.coordinator import WorkerState
 from stepwell.distributed._servers.replica import Replica
 from stepwell.distributed._servers.wire import Interrupted
 from stepwell.hook import Hook
-from stepwell.optim._options import option_of
+from stepwell.optim._interface import option_of
 
 _REPORT_SECONDS = 1.0  # between reports of a worker's state, where the run is not exact anyway
 
@@ -24,13 +24,13 @@ class Workers(Hook):
     """Puts the other workers' states into the chief's checkpoints, under this class's name."""
 
     def __init__(self) -> None:
-        self.states: dict[int, Note] = {}
+        self.states: dict[int, WorkerState] = {}
 
     def state_dict(self) -> dict[str, Any]:
         return {str(rank): each._asdict() for rank, each in sorted(self.states.items())}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.states = {int(rank): Note(**each) for rank, each in state.items()}
+        self.states = {int(rank): WorkerState(**each) for rank, each in state.items()}
 
 
 class ParameterServer(Strategy):
@@ -50,7 +50,9 @@ class ParameterServer(Strategy):
         self._reported_at = 0.0
         replica._on_interruption = self._note_interruption
 
-    def iterator(self, data: Iterable[Any], epochs: int | None, *, resumable: bool) -> Feed:
+    def iterator(
+        self, data: Iterable[Any], epochs: int | None, *, resumable: bool
+    ) -> ResumableIterator:
         iterator = super().iterator(data, epochs, resumable=resumable)
         iterator._ranks = self._replica.size
         return iterator
@@ -72,7 +74,7 @@ class ParameterServer(Strategy):
 
     def setup(self, run: Run, cleanup: contextlib.ExitStack) -> None:
         cleanup.callback(self._attachment.close)
-        self._worker_state, config = run.worker_state, self._link.terms
+        self._worker_state, config = run.worker_state, self._link.config
         config.exact = config.aggregate == self._replica.size and run.resumable
         config.last_step = run.last_step
 
@@ -101,7 +103,7 @@ class ParameterServer(Strategy):
         return self._link.step
 
     def after_step(self, step: int, previous_step: int) -> None:
-        is_due = self._link.terms.exact or time.monotonic() - self._reported_at >= _REPORT_SECONDS
+        is_due = self._link.config.exact or time.monotonic() - self._reported_at >= _REPORT_SECONDS
         # A batch that made no step is not reported, as the chief may be saving the step before.
         if not self._replica.is_chief and is_due and step > previous_step:
             self._report_state()
@@ -140,7 +142,7 @@ class ParameterServer(Strategy):
     def _report_state(self) -> None:
         self._reported_at = time.monotonic()
         with self._replica._guarded():
-            self._link.note(self._worker_state.state_dict())
+            self._link.report_state(self._worker_state.state_dict())
 
     def _note_interruption(self, cause: Interrupted) -> None:
         self.interruption = self.interruption or cause

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from stepwell.optim._base import FusedOptimizer
+from stepwell.optim._interface import state_of
 from stepwell.optim._tensors import is_distributed
 from stepwell.session._devices import read
 
@@ -28,7 +28,7 @@ class GradientStats:
         self.done = False
         self.rates: dict[str, float] = {}  # by the group's name or position
         self._report = report
-        self._options = optimizer._options if isinstance(optimizer, FusedOptimizer) else {}
+        self._own = state_of(optimizer)  # None unless the optimizer is one of ours
         self._handles = [
             optimizer.register_step_pre_hook(self._before),
             optimizer.register_step_post_hook(self._after),
@@ -48,11 +48,14 @@ class GradientStats:
 
     def clipping(self, norm: float | None = None) -> Clipping | None:
         """What the optimizer did to the gradients, if it clips. `norm` saves asking it."""
-        clip_norm, limit = self._options.get("clip_norm"), self._options.get("clip_value")
+        if self._own is None:
+            return None
+        options = self._own.options
+        clip_norm, limit = options.clip_norm, options.clip_value
         if clip_norm is None:
             return None if limit is None else Clipping(limit=limit)
         norm = (self._norm_before() if norm is None else norm) or 0.0
-        norm += self._options["clip_epsilon"]
+        norm += options.clip_epsilon
         return Clipping(1.0 if norm <= clip_norm else clip_norm / norm, limit)
 
     def gradients(self, clipping: Clipping | None = None) -> Iterator[tuple[Tensor, Tensor]]:
@@ -61,7 +64,7 @@ class GradientStats:
         factor, limit = clipping or Clipping()
         factor /= 1.0 if scale is None else float(scale)
         for group in self.optimizer.param_groups:
-            multiplier = group.get("grad_multiplier") if self._options else None
+            multiplier = group.get("grad_multiplier") if self._own else None
             for param in group["params"]:
                 if param.grad is not None and not is_distributed(param.grad):
                     times = factor if multiplier is None else factor * float(multiplier)
@@ -69,7 +72,7 @@ class GradientStats:
 
     def _norm_before(self) -> float | None:
         # The number behind `grad_norm`, which would make a tensor of it.
-        known = self.optimizer._grad_norm if isinstance(self.optimizer, FusedOptimizer) else None
+        known = None if self._own is None else self._own.grad_norm
         return self._norm(None) if known is None else float(known)
 
     def _norm(self, clipping: Clipping | None) -> float | None:
@@ -87,7 +90,7 @@ class GradientStats:
             for index, group in enumerate(optimizer.param_groups)
             if group.get("lr") is not None
         }
-        if self._options:  # ours leave the gradients alone, and may compute their norm
+        if self._own:  # ours leave the gradients alone, and may compute their norm
             return None
         # Others may overwrite them, so they are read now, or as soon as a closure has made them.
         if callable(closure := kwargs.get("closure")):

@@ -12,7 +12,7 @@ from torch.nn import Module
 from stepwell._arguments import flag
 from stepwell._rng import state as rng
 from stepwell.hook import PeriodicHook
-from stepwell.optim._options import option_of
+from stepwell.optim._interface import option_of
 from stepwell.session._hook_context import context_of
 
 if TYPE_CHECKING:

@@ -24,7 +24,7 @@ from stepwell.optim._interface import Counts
 
 
 @dataclass
-class Terms:
+class RunConfig:
     """What the chief lays down for a run."""
 
     workers: list[str]  # their names, by rank
@@ -40,7 +40,7 @@ class Terms:
 
 
 @dataclass
-class News:
+class RunStatus:
     """Where the run stands."""
 
     step: int
@@ -49,23 +49,28 @@ class News:
     stop_reason: str | None = None
 
 
-class Note(NamedTuple):
+class WorkerState(NamedTuple):
     """What a worker needs in order to go on after a step, such as its place in the data."""
 
     step: int
     content: Any
 
 
-class Director:
+class StepCoordinator:
     """Serves from the chief's start, or its last restore, until the state is lost or replaced."""
 
     def __init__(
-        self, era: str, peers: list[Peer], terms: Terms, news: News, notes: dict[int, Note]
+        self,
+        era: str,
+        peers: list[Peer],
+        config: RunConfig,
+        status: RunStatus,
+        worker_states: dict[int, WorkerState],
     ) -> None:
-        self.era, self.terms = era, terms
+        self.era, self.config = era, config
         self.failure: ClusterError | None = None
         self.finished = False  # the chief has left, and the servers are to stop
-        self._peers, self._news, self._notes = peers, news, notes
+        self._peers, self._status, self._worker_states = peers, status, worker_states
         self._changed = threading.Condition()
         self._offers: dict[tuple[int, int], Update] = {}  # by rank and turn
         self._joined: set[int] = {0}
@@ -75,51 +80,57 @@ class Director:
         """A worker that has left, as the chief has, is back for the chief's next run."""
         return self.failure is None and not {0, rank} <= self._left
 
-    def join(self, rank: int) -> tuple[News, Note | None]:
+    def join(self, rank: int) -> tuple[RunStatus, WorkerState | None]:
         with self._working():
-            if rank in self._joined - self._left and self.terms.exact:
-                raise Interrupted(f"{self.terms.workers[rank]} was restarted")
+            if rank in self._joined - self._left and self.config.exact:
+                raise Interrupted(f"{self.config.workers[rank]} was restarted")
             self._joined.add(rank)
             self._left.discard(rank)
             self._offers = {key: each for key, each in self._offers.items() if key[0] != rank}
-            return self._latest(), self._notes.get(rank)
+            return self._latest(), self._worker_states.get(rank)
 
-    def offer(self, rank: int, turn: int, step: int, update: Update) -> tuple[News, bool]:
+    def offer(self, rank: int, turn: int, step: int, update: Update) -> tuple[RunStatus, bool]:
         """Use a gradient of the weights at `step`, unless it is stale. Say whether it was taken."""
-        terms, news = self.terms, self._news
+        config, status = self.config, self._status
         with self._working():
-            stale = terms.aggregate is not None and step != news.step
+            stale = config.aggregate is not None and step != status.step
             if stale or self._is_over():
                 return self._latest(), False
             self._offers[rank, turn] = update
             self._step_if_due()
-            if terms.aggregate is not None and turn + 1 >= self._turns():
+            if config.aggregate is not None and turn + 1 >= self._turns():
                 self._wait(
-                    lambda: news.step > step or self._is_over(),
+                    lambda: status.step > step or self._is_over(),
                     lambda: {each for each, _ in self._offers},
                     f"the gradients of step {step + 1}",
                 )
             return self._latest(), True
 
-    def note(self, rank: int, note: Note) -> None:
+    def report_state(self, rank: int, state: WorkerState) -> None:
         with self._changed:
-            if rank not in self._notes or self._notes[rank].step <= note.step:
-                self._notes[rank] = note
+            if rank not in self._worker_states or self._worker_states[rank].step <= state.step:
+                self._worker_states[rank] = state
             self._changed.notify_all()
 
-    def snapshot(self, with_notes: bool) -> tuple[News, list[dict[int, Part]], dict[int, Note]]:
+    def snapshot(
+        self, with_workers: bool
+    ) -> tuple[RunStatus, list[dict[int, Part]], dict[int, WorkerState]]:
         """The state of all servers at one step."""
         with self._working():
-            step = self._news.step
+            step = self._status.step
 
-            def noted() -> set[int]:
-                return {0} | {rank for rank, note in self._notes.items() if note.step >= step}
+            def reported() -> set[int]:
+                return {0} | {
+                    rank for rank, state in self._worker_states.items() if state.step >= step
+                }
 
-            if with_notes and self.terms.exact:
-                self._wait(lambda: not self._missing(noted()), noted, f"the end of step {step}")
-            return self._latest(), self._everywhere("export"), dict(self._notes)
+            if with_workers and self.config.exact:
+                self._wait(
+                    lambda: not self._missing(reported()), reported, f"the end of step {step}"
+                )
+            return self._latest(), self._everywhere("export"), dict(self._worker_states)
 
-    def leave(self, rank: int, release: bool) -> News:
+    def leave(self, rank: int, release: bool) -> RunStatus:
         """The others no longer wait for this worker."""
         with self._working():
             self._left.add(rank)
@@ -127,10 +138,10 @@ class Director:
             self._step_if_due()
             return self._latest()
 
-    def hold(self) -> News:
+    def hold(self) -> RunStatus:
         """Make no more steps, so that the chief's last checkpoint has them all."""
         with self._working():
-            self._news.stop_reason = "the chief has finished"
+            self._status.stop_reason = "the chief has finished"
             return self._latest()
 
     def fail(self, failure: ClusterError) -> None:
@@ -141,7 +152,7 @@ class Director:
     def dismiss(self) -> None:
         """Give the workers time to leave, and then let the other servers go."""
         with self._changed:
-            self._changed.wait_for(lambda: not self._missing(set()), self.terms.timeout)
+            self._changed.wait_for(lambda: not self._missing(set()), self.config.timeout)
         for peer in self._peers[1:]:
             with contextlib.suppress(ClusterError):  # it may be gone before it has answered
                 peer.call("release")
@@ -164,43 +175,45 @@ class Director:
             raise type(self.failure)(str(self.failure))
 
     def _wait(self, done: Callable[[], bool], present: Callable[[], set[int]], what: str) -> None:
-        self._changed.wait_for(lambda: self.failure or done(), self.terms.timeout)
+        self._changed.wait_for(lambda: self.failure or done(), self.config.timeout)
         self._check()
         if not done():
             missing = " and ".join(self._missing(present()))
-            raise ClusterError(f"Waited {self.terms.timeout:g} s for {what} from {missing}")
+            raise ClusterError(f"Waited {self.config.timeout:g} s for {what} from {missing}")
 
     def _missing(self, present: set[int]) -> list[str]:
         accounted = present | self._left
-        return [name for rank, name in enumerate(self.terms.workers) if rank not in accounted]
+        return [name for rank, name in enumerate(self.config.workers) if rank not in accounted]
 
-    def _latest(self) -> News:
-        return dataclasses.replace(self._news)
+    def _latest(self) -> RunStatus:
+        return dataclasses.replace(self._status)
 
     def _is_over(self) -> bool:
-        last = self.terms.last_step
-        return self._news.stop_reason is not None or (last is not None and self._news.step >= last)
+        last = self.config.last_step
+        return self._status.stop_reason is not None or (
+            last is not None and self._status.step >= last
+        )
 
     def _turns(self) -> int:
         """How many gradients a worker may give to one step."""
-        return math.ceil((self.terms.aggregate or 1) / len(self.terms.workers))
+        return math.ceil((self.config.aggregate or 1) / len(self.config.workers))
 
     def _step_if_due(self) -> None:
-        terms, news = self.terms, self._news
-        possible = self._turns() * (len(terms.workers) - len(self._left))
-        quorum = max(min(terms.aggregate or 1, possible), 1)
+        config, status = self.config, self._status
+        possible = self._turns() * (len(config.workers) - len(self._left))
+        quorum = max(min(config.aggregate or 1, possible), 1)
         if len(self._offers) < quorum or self._is_over():
             return
         offers, self._offers = self._offers, {}
         keys = sorted(offers)  # not by arrival, so that the sums are repeatable
-        update, measures = offers[keys[0]], terms.clip_norm is not None or terms.skip_nonfinite
+        update, measures = offers[keys[0]], config.clip_norm is not None or config.skip_nonfinite
         if measures:
-            norm = news.grad_norm = math.sqrt(sum(self._everywhere("combine", keys, True)))
-            update.skip = terms.skip_nonfinite and not math.isfinite(norm)
-            if terms.clip_norm is not None:
-                update.scale = max((norm + terms.clip_epsilon) / terms.clip_norm, 1)
-        news.counts = self._everywhere("apply", update, None if measures else keys)[0]
-        news.step += 1
+            norm = status.grad_norm = math.sqrt(sum(self._everywhere("combine", keys, True)))
+            update.skip = config.skip_nonfinite and not math.isfinite(norm)
+            if config.clip_norm is not None:
+                update.scale = max((norm + config.clip_epsilon) / config.clip_norm, 1)
+        status.counts = self._everywhere("apply", update, None if measures else keys)[0]
+        status.step += 1
         self._changed.notify_all()
 
     def _everywhere(self, method: str, *args: Any) -> list[Any]:
