@@ -41,7 +41,9 @@ class Team:
                 backend="gloo", timeout=datetime.timedelta(seconds=self.timeout)
             )
         self.prefix = f"stepwell/{name}"
-        self.store: Any = dist.PrefixStore(self.prefix, process_groups.default_store())
+        self.store: Any = process_groups.c10d.PrefixStore(
+            self.prefix, process_groups.default_store()
+        )
         self._name, self._rounds = name, 0
         progress.rounds[name] = 0
         self._read_notes: list[str] = []

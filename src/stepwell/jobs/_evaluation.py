@@ -11,7 +11,6 @@ from typing import NamedTuple
 
 import torch
 
-from stepwell._logging import log_line
 from stepwell._rng import state as rng
 from stepwell.checkpoint import _modules, checkpoints_iterator
 from stepwell.errors import CheckpointError, SettingsError

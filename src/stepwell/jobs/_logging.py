@@ -7,14 +7,14 @@ import contextvars
 import warnings
 from collections.abc import Iterator
 
-from stepwell._logging import log_line
+from stepwell import _logging
 
 _MUTED = contextvars.ContextVar("muted", default=False)
 
 
 def log_line(line: str) -> None:
     if not _MUTED.get():
-        log_line(line)
+        _logging.log_line(line)
 
 
 @contextlib.contextmanager

@@ -76,7 +76,7 @@ class Buffers:
                 groups.setdefault((now.device, now.dtype), []).append((now, copy))
         for (device, _), pairs in groups.items():
             current, copies = map(list, zip(*pairs, strict=True))
-            chosen = torch.where(is_good.to(device), *map(flatten, (current, copies)))
+            chosen = torch.where(is_good.to(device), flatten(current), flatten(copies))
             foreach("copy_")(current, unflatten(chosen, current))
 
     def __len__(self) -> int:
