@@ -15,6 +15,7 @@ ROWS = [
     "optim checkpoint summary data linear",
     "gradients",
     "kernels formats schedules hook",
+    "_filesystem",
     "storage _variables _rng _farmhash _timer _trace _logging",
     "_compat _jit",
     "_kernel_cache",

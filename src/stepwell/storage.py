@@ -1,4 +1,7 @@
-"""Every operation that changes a disk, so that tests can fail each one in turn.
+"""The operations that change a disk, kept apart so that tests can fail each one in turn.
+
+Checkpoints, event files and records go through them. The kernel cache, which may be lost, and
+what other libraries write, such as a profiler's trace, do not. `_filesystem` builds on them.
 
 Call them as `storage.rename(...)`: a name imported from here would escape those tests.
 """
@@ -62,6 +65,11 @@ def write(file: io.FileIO, data: bytes | memoryview) -> None:
         rest = rest[_write_pages(file, rest) :]
     while rest:
         rest = rest[file.write(rest) :]
+
+
+def append(file: io.FileIO, data: memoryview) -> int:
+    """One write, which may take only the start of `data`. Returns how much it took."""
+    return file.write(data)
 
 
 def sync_file(file: io.FileIO) -> None:

@@ -8,7 +8,7 @@ import google_crc32c
 import pytest
 
 from stepwell.checkpoint import latest_checkpoint, load_checkpoint, load_variable
-from stepwell.checkpoint._folder import Folder
+from stepwell.checkpoint._checkpoint_reader import CheckpointReader
 from stepwell.checkpoint._manifest import DamageError
 from stepwell.errors import CheckpointError
 from tests.checkpoint.disks import read_image
@@ -29,7 +29,7 @@ def test_a_flip_in_any_byte_and_a_cut_at_any_length_are_damage(tmp_path, name):
             file.seek(0)
             file.truncate(file.write(data))
             with pytest.raises(DamageError, match=name):
-                Folder(path).verify()
+                CheckpointReader(path).verify()
 
 
 @pytest.mark.parametrize("name", FILES)

@@ -9,7 +9,7 @@ from torch import nn
 
 from stepwell import init_from_checkpoint, optim
 from stepwell.checkpoint import (
-    _folder,
+    _checkpoint_reader,
     best_checkpoint,
     checkpoints_iterator,
     latest_checkpoint,
@@ -104,7 +104,7 @@ def test_readers_pass_over_damage_but_leave_it(tmp_path):
 
 
 def test_a_large_file_is_verified_once_until_it_changes(tmp_path, monkeypatch):
-    monkeypatch.setattr(_folder, "_LARGE", 0)
+    monkeypatch.setattr(_checkpoint_reader, "_LARGE", 0)
     path = save(tmp_path, 1, 2)
     latest_checkpoint(tmp_path)
     with mock.patch("os.preadv", side_effect=AssertionError):
@@ -174,7 +174,7 @@ def test_pruning_in_the_midst_of_opening(tmp_path, given):
     save(tmp_path, 1)
     following = checkpoints_iterator(tmp_path)
     path, step = (tmp_path, 2) if given == "the run" else (next(following), 1)
-    real = _folder._manifest.read
+    real = _checkpoint_reader._manifest.read
 
     def overtaken(path):
         manifest = real(path)
@@ -182,7 +182,7 @@ def test_pruning_in_the_midst_of_opening(tmp_path, given):
         save(tmp_path, 2, keep=1)
         return manifest
 
-    patch = mock.patch.object(_folder._manifest, "read", overtaken)
+    patch = mock.patch.object(_checkpoint_reader._manifest, "read", overtaken)
     patch.start()
     assert load_variable(path, "b") == step
 

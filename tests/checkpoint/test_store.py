@@ -51,6 +51,7 @@ def stalled_writer():
         dict(keep_every_hours=0),
         dict(keep_best=True),
         dict(best_is="x"),
+        dict(best_count=0),
     ],
 )
 def test_bad_options_are_named(tmp_path, options):
@@ -221,6 +222,44 @@ def test_the_best_is_kept_among_those_that_have_a_number(tmp_path, best_is, best
         metrics = {"other": 0} if loss is None else {"loss": loss}
         save(tmp_path, step, metrics=metrics, keep=1, keep_best="loss", best_is=best_is)
     assert steps(tmp_path) == [best, 7]
+
+
+def test_several_of_the_best_are_kept(tmp_path):
+    for step, loss in enumerate([4, 1, 5, 2, 2, 3, 9]):
+        save(tmp_path, step, metrics={"loss": loss}, keep=1, keep_best="loss", best_count=2)
+    assert steps(tmp_path) == [1, 3, 6]
+
+
+@pytest.mark.parametrize("how", ["removed", "moved", "re-pointed"])
+@pytest.mark.parametrize("successor", [False, True])
+def test_a_run_whose_folder_was_replaced_stops_and_touches_nothing(tmp_path, how, successor):
+    run = tmp_path / "run"
+    if how == "re-pointed":
+        (tmp_path / "first").mkdir()
+        run.symlink_to(tmp_path / "first")
+    with opened(run, keep=1) as old:
+        old.save(100, state_of(100), {}, background=False)
+        if how == "re-pointed":
+            run.unlink()
+            (tmp_path / "second").mkdir()
+            run.symlink_to(tmp_path / "second")
+        else:
+            shutil.rmtree(run) if how == "removed" else run.rename(tmp_path / "moved")
+        if successor:
+            save(run, 1, 2)
+        before = read_image(tmp_path)
+        for call in (lambda: old.save(101, {}, {}, background=False), old.load_newest):
+            with pytest.raises(CheckpointError, match="removed, moved or replaced"):
+                call()
+    assert read_image(tmp_path) == before
+
+
+def test_a_lock_file_that_is_tidied_away_is_taken_again(tmp_path):
+    with opened(tmp_path) as store:
+        (tmp_path / ".stepwell-lock").unlink()
+        store.save(1, state_of(1), {}, background=False)
+        with pytest.raises(CheckpointError, match="in use by another run"):
+            load(tmp_path)
 
 
 def test_a_step_that_is_saved_again_counts_once_and_keeps_its_metrics(tmp_path):

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import stepwell as sw
-from stepwell.checkpoint._folder import Folder
+from stepwell.checkpoint._checkpoint_reader import CheckpointReader
 from stepwell.errors import CheckpointError
 from tests.checkpoint.runs import described, edited_manifest, flip, load
 
@@ -34,7 +34,7 @@ def test_it_opens(run):
     assert described(saved.state) == described(expected)
     assert saved.state["models"]["model"]["tied"] is saved.state["models"]["model"]["rows"]
     assert described(dict(sw.load_checkpoint(run))) == described(WEIGHTS)
-    folder = Folder(saved.path)
+    folder = CheckpointReader(saved.path)
     assert described(folder.decode(folder.tree("state-3"))) == described(
         {"state": {"own": torch.tensor([3])}}
     )

@@ -95,3 +95,8 @@ def test_a_module_can_convert_its_own_tensors():
             self.held = function(torch.ones(1))
 
     assert nn.Sequential(Own()).double()[0].held.dtype == torch.float64
+
+
+def test_the_norms_with_running_statistics_have_one_base():
+    for kind in (nn.BatchNorm1d, nn.LazyBatchNorm2d, nn.SyncBatchNorm, nn.InstanceNorm3d):
+        assert issubclass(kind, modules.RunningNorm)

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from stepwell.distributed._health import heartbeat
-from stepwell.distributed._saving import store as shared_store
+from stepwell.distributed._saving import writers
 from tests.session import processes
 
 PATIENCE = 120
@@ -19,7 +19,7 @@ PATIENCE = 120
 
 def hurry_roll_calls():
     heartbeat._LONGEST_INTERVAL, heartbeat._SHORTEST_WINDOW = 0.1, 0.8
-    shared_store._GRACE_SECONDS = 0.5
+    writers._GRACE_SECONDS = 0.5
 
 
 def _join_and_call(function, args, rank, size, port, timeout):

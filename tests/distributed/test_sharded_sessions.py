@@ -7,7 +7,7 @@ import pytest
 import torch.distributed as dist
 
 from stepwell import storage
-from stepwell.distributed._saving import store as shared_store
+from stepwell.distributed._saving import writers
 from stepwell.errors import ClusterError
 from tests.checkpoint import runs
 from tests.checkpoint.disks import Watched
@@ -28,7 +28,7 @@ class Killing(Watched):
 
 
 def train_and_be_killed(folder, victim, operation):
-    shared_store._GRACE_SECONDS = 0
+    writers._GRACE_SECONDS = 0
     if dist.get_rank() == victim:
         with Killing(folder, operation):
             train(folder)

@@ -14,10 +14,12 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Shard, distribute_tensor
 
 from stepwell.checkpoint import _manifest, _shards
-from stepwell.checkpoint._folder import Folder
+from stepwell.checkpoint._checkpoint_reader import CheckpointReader
+from stepwell.checkpoint._store import Store
 from stepwell.distributed._control_group import team
-from stepwell.distributed._saving import store as shared_store
+from stepwell.distributed._saving import writers
 from stepwell.errors import CheckpointError, ClusterError
+from stepwell.porting._format import TensorFlowFormat
 from tests.checkpoint import runs
 from tests.checkpoint.disks import FullDisk, Watched
 from tests.distributed import ranks
@@ -70,14 +72,14 @@ def saves_are_pruned_and_leave_nothing_behind(folder, rank):
         assert store.poll() is None
         assert_loads(store, 3)
         assert runs.names(folder) == ["step-00000002", "step-00000003.1"]
-        assert not [key for key in team().store.list_keys() if store._attempt in key]
+        assert not [key for key in team().store.list_keys() if store._writers._attempt in key]
 
 
 @case
 def a_folder_that_is_not_shared_is_refused(folder, rank):
     refusal = pytest.raises(CheckpointError, match="not the same folder on rank 2 as on rank 0")
     with (
-        mock.patch.object(shared_store, "_VISIBLE_SECONDS", 0),
+        mock.patch.object(writers, "_VISIBLE_SECONDS", 0),
         refusal,
         opened(folder / str(rank // 2)),
     ):
@@ -95,7 +97,7 @@ def a_second_run_is_refused_on_all_ranks(folder, rank):
 @case
 def tensorflows_format_is_refused(folder, rank):
     with pytest.raises(CheckpointError, match="3 ranks cannot be saved in TensorFlow's format"):
-        shared_store.store_for(folder, team(), in_tensorflows_format=True)
+        Store(folder, format=TensorFlowFormat({}, {}), writers=writers.RankWriters(team()))
 
 
 @case
@@ -187,7 +189,7 @@ def a_missing_rank_is_named_and_its_late_files_are_not_used(folder, rank):
 
 @case
 def a_run_that_has_lost_a_rank_does_not_wait_out_its_save(folder, rank):
-    with mock.patch.object(shared_store, "_GRACE_SECONDS", 0), contextlib.ExitStack() as stack:
+    with mock.patch.object(writers, "_GRACE_SECONDS", 0), contextlib.ExitStack() as stack:
         if rank == 0:
             stack.enter_context(pytest.raises(ClusterError, match=r"^lost\nRanks 1, 2 did not"))
         store = stack.enter_context(opened(folder))
@@ -280,8 +282,8 @@ def more_files_than_can_be_held_open_are_read(folder, rank):
     with opened(folder) as store:
         path = save(store, 1)[1]
     with (
-        mock.patch("stepwell.checkpoint._folder._MOST_HELD", 2),
-        contextlib.closing(Folder(path)) as read,
+        mock.patch("stepwell.checkpoint._checkpoint_reader._MOST_HELD", 2),
+        contextlib.closing(CheckpointReader(path)) as read,
     ):
         read.verify()
         assert len(read._files) == 2

@@ -8,7 +8,7 @@ import tracemalloc
 import pytest
 
 from stepwell.errors import DataError
-from stepwell.formats import records
+from stepwell.formats import record_runs, records
 from stepwell.formats.crc import masked_crc32c
 from tests.oracle import ANSWERS
 
@@ -19,7 +19,7 @@ OFFSETS = [0, 16, 33]
 
 
 def read(data, **options):
-    return list(records.read_stream(io.BytesIO(data), "shard", **options))
+    return list(record_runs.read_stream(io.BytesIO(data), "shard", **options))
 
 
 def test_the_bytes_are_tensorflows(tmp_path):
@@ -28,7 +28,7 @@ def test_the_bytes_are_tensorflows(tmp_path):
         writer.write(payload)
     assert (tmp_path / "a").read_bytes() == FILE  # before it is closed
     writer.close()
-    assert list(records.read_file(tmp_path / "a")) == PAYLOADS
+    assert list(record_runs.read_file(tmp_path / "a")) == PAYLOADS
     assert read(FILE) == list(zip(OFFSETS, PAYLOADS, strict=True))
     with pytest.raises(FileExistsError):
         records.RecordWriter(tmp_path / "a")
@@ -60,8 +60,8 @@ def test_a_false_length_claims_no_memory(tmp_path):
     (tmp_path / "a").write_bytes(length + struct.pack("<I", masked_crc32c(length)) + b"abc")
     tracemalloc.start()
     try:
-        with pytest.raises(records.CutRecordError, match="after 3 of"):
-            list(records.read_file(tmp_path / "a"))
+        with pytest.raises(records.CutRecordError, match="after 15 of"):
+            list(record_runs.read_file(tmp_path / "a"))
         assert tracemalloc.get_traced_memory()[1] < 1 << 25
     finally:
         tracemalloc.stop()

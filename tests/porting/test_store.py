@@ -10,9 +10,10 @@ from torch import nn
 
 import stepwell as sw
 from stepwell import porting, storage
+from stepwell.checkpoint._store import Store
 from stepwell.checkpoint._tensorflow import read_state
 from stepwell.errors import CheckpointError
-from stepwell.porting._store import TensorFlowStore
+from stepwell.porting._format import TensorFlowFormat
 from tests.checkpoint import values
 from tests.checkpoint.disks import FullDisk, PowerCuts, Watched, read_image, write_image
 from tests.checkpoint.runs import described, flip
@@ -54,7 +55,7 @@ def bits(model, optimizer):
 
 @contextlib.contextmanager
 def opened(folder, **options):
-    store = TensorFlowStore(folder, {"model": nn.Linear(2, 3)}, {}, **options)
+    store = Store(folder, format=TensorFlowFormat({"model": nn.Linear(2, 3)}, {}), **options)
     store.open()
     with contextlib.closing(store):
         yield store
@@ -107,7 +108,7 @@ def test_any_state_comes_back_as_it_was(tmp_path):
     model.register_buffer("sparse", torch.eye(2).to_sparse())
     model.register_buffer("empty", torch.zeros(0, 2))
     state = {"models": {"model": model.state_dict()}, "state": values.version_1()["state"]}
-    store = TensorFlowStore(tmp_path, {"model": model}, {})
+    store = Store(tmp_path, format=TensorFlowFormat({"model": model}, {}))
     store.open()
     with contextlib.closing(store):
         store.save(4, state, {})

@@ -10,7 +10,7 @@ from stepwell.kernels.rows import distinct_rows
 
 MODULES = """
     functorch.compile psutil pytest torch._dynamo torch.distributed.fsdp torch.distributed.run
-    stepwell.distributed._launch.launcher stepwell.distributed._saving.store
+    stepwell.distributed._launch.launcher stepwell.distributed._saving.writers
     stepwell.distributed._servers.strategy stepwell.distributed._strategy
     stepwell.summary stepwell.v1
     tests.helpers tests.session.runs

@@ -13,7 +13,8 @@ from tensorboard.context import RequestContext
 from tensorboard.data import grpc_provider
 from tensorboard.util import tensor_util
 
-from stepwell.formats import records
+from stepwell import storage
+from stepwell.formats import record_runs
 from stepwell.formats.protos.event import Event
 
 
@@ -68,7 +69,7 @@ def served_scalars(folder, scratch, last_tag):
 
 
 def values_in(path):
-    events = map(Event.FromString, records.read_file(path))
+    events = map(Event.FromString, record_runs.read_file(path))
     return [(value.tag, event.step) for event in events for value in event.summary.value]
 
 
@@ -77,21 +78,12 @@ def small_disk():
     """Record files opened in this block can grow by `disk.free` bytes in all."""
     disk = mock.Mock(free=1 << 30)
 
-    def opened(path, mode, **options):
-        real = open(path, mode, **options)  # noqa: SIM115
-        if mode == "rb":
-            return real
+    def append(file, data):
+        if not disk.free:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        written = file.write(data[: disk.free])
+        disk.free -= written
+        return written
 
-        def write(data):
-            if not disk.free:
-                raise OSError(errno.ENOSPC, "No space left on device")
-            written = real.write(data[: disk.free])
-            disk.free -= written
-            return written
-
-        file = mock.MagicMock(write=write)
-        file.__exit__.side_effect = lambda *_: real.close()
-        return file
-
-    with mock.patch.object(records, "open", opened, create=True):
+    with mock.patch.object(storage, "append", append):
         yield disk

@@ -1,6 +1,5 @@
 import math
 import os
-from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -8,7 +7,8 @@ import pytest
 import torch
 
 from stepwell.errors import StepwellError
-from stepwell.summary import EventWriter
+from stepwell.summary import EventWriter, _files, read_scalars
+from tests.checkpoint.disks import FullDisk
 from tests.summary import reading
 
 
@@ -122,22 +122,16 @@ def test_a_rewind_changes_neither_another_writers_file_nor_a_linked_copy(tmp_pat
     assert len(reading.values_in(tmp_path / "copy")) == 6
 
 
-@pytest.mark.parametrize("failing", ["os.fsync", "shutil.copyfile", "pathlib.Path.replace"])
+@pytest.mark.parametrize("failing", range(9))  # all up to the second rename
 def test_a_rewind_that_fails_loses_nothing_and_is_made_up_for(tmp_path, failing):
     path = attempt(tmp_path, 0, 5, 1, {})
     before = path.read_bytes()
-
-    def fail(*args):
-        if failing == "shutil.copyfile":
-            Path(args[1]).write_bytes(before[:9])
-        raise OSError("full")
-
     with EventWriter(tmp_path) as writer:
-        with mock.patch(failing, fail), pytest.raises(OSError, match="full"):
+        with FullDisk(failing), pytest.raises(OSError, match="No space"):
             writer.rewind(3)
         writer.scalar("loss", 2, 3)
     assert path.read_bytes() == before
-    assert not list(tmp_path.glob("*.partial"))
+    assert not list(tmp_path.glob(".*"))
     assert reading.scalars(tmp_path)["loss"] == [(0, 1), (1, 1), (2, 1), (3, 2)]
     attempt(tmp_path, 4, 4, 3, {})
     assert reading.values_in(path) == [("loss", step) for step in range(3)]
@@ -155,3 +149,27 @@ def test_a_file_stays_readable_across_a_full_disk(tmp_path, free):
         disk.free = 1000
         writer.scalar("x", 3, 3)
     assert reading.scalars(tmp_path) == {"x": [(0, 0), (1, 1), (3, 3)]}
+
+
+@pytest.mark.parametrize("progress", [0, 2])
+def test_a_start_reads_only_the_newest_file_however_many_there_are(tmp_path, progress):
+    attempt(tmp_path, 0, 5, 1, {})
+    for restart in range(10):
+        with mock.patch.object(_files, "read_file", wraps=_files.read_file) as read:
+            first = 6 + progress * restart
+            with EventWriter(tmp_path) as writer:
+                writer.rewind(first)
+                for step in range(first - 1, first + progress):
+                    writer.scalar("loss", 2, step)
+        assert read.call_count == 1
+    assert [row.step for row in read_scalars(tmp_path)] == list(range(6 + 10 * progress))
+
+
+def test_any_text_is_a_name(tmp_path):
+    names = ["größe/猫", "a\x1b[2J\nb", os.fsdecode(b"caf\xe9")]
+    for first in (0, 1):
+        with EventWriter(tmp_path) as writer:
+            writer.rewind(first)
+            for name in names:
+                writer.scalar(name, 1, 0)
+    assert [row.tag for row in read_scalars(tmp_path)] == [*names[:2], "caf\\udce9"]

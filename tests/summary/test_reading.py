@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 import stepwell as sw
 from stepwell.errors import DataError
 from stepwell.formats.protos.event import Event
-from stepwell.formats.records import frame, read_file
+from stepwell.formats.record_runs import read_file
+from stepwell.formats.records import frame
 from tests.oracle import ANSWERS
 from tests.public_files import expected, public
 

@@ -10,6 +10,9 @@ from typing import Any, Self
 
 from torch import Tensor
 from torch.nn import Module
+from torch.nn.modules.batchnorm import _NormBase
+
+RunningNorm = _NormBase  # the base of every batch norm and instance norm
 
 # Where each wrapper is defined, its name, and its child. Some take seconds to import, and none
 # can be in use unless it was imported.

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import os
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from stepwell import _filesystem as fs
 from stepwell._arguments import choice
 from stepwell.checkpoint import _finding, _plain, _run, _safetensors, _tensorflow
 from stepwell.checkpoint._finding import PathLike
@@ -78,7 +78,7 @@ def _misfit(name: str, value: object, to: str) -> str | None:
 
 
 def _to_plain(path: str, values: dict[str, Any], step: int | None, replace: bool) -> str:
-    file = Path(path, f"model{_plain.SUFFIX}") if _is_folder(path) else Path(path)
+    file = fs.at(path) / f"model{_plain.SUFFIX}" if _is_folder(path) else fs.at(path)
     _refuse(file.exists() and not replace, file)
     if _run.is_checkpoint(file.parent):
         raise CheckpointError(f"{file.parent} is a checkpoint, which must stay as it was saved.")
@@ -94,15 +94,16 @@ def _to_tensorflow(path: str, values: dict[str, Any], step: int | None, replace:
         values = {"global_step": torch.tensor(step), **values}
     _tensorflow.write_checkpoint(prefix, values)
     # A state file that is there belongs to a run, which this must not redirect.
-    if not Path(prefix).with_name("checkpoint").exists():
+    if not fs.at(prefix).with_name("checkpoint").exists():
         _tensorflow.write_state(os.path.dirname(prefix), prefix, [prefix])
     return prefix
 
 
 def _to_stepwell(path: str, values: dict[str, Any], step: int | None, replace: bool) -> str:
+    # Before opening, which in an object store would stop the run that is writing there.
+    _refuse(bool(_run.entries(fs.at(path))) and not replace, path)
     with contextlib.closing(Store(path, keep=None)) as store:
         store.open()
-        _refuse(bool(_run.entries(store.directory)) and not replace, path)
         parts: dict[str, Any] = {part: {} for part in ("optimizers", "state", "hooks", "session")}
         store.save(step or 0, {"models": {"model": values}, **parts}, {}, background=False)
         saved = store.wait()
@@ -111,7 +112,7 @@ def _to_stepwell(path: str, values: dict[str, Any], step: int | None, replace: b
 
 
 def _is_folder(path: str) -> bool:
-    return os.path.isdir(path) or path.endswith(("/", os.sep))
+    return fs.is_dir(path) or path.endswith(("/", os.sep))
 
 
 def _refuse(taken: bool, target: object) -> None:

@@ -10,25 +10,21 @@ import warnings
 import weakref
 import zipfile
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from pathlib import Path
-from typing import TypeAlias
 
-from stepwell import storage
-from stepwell._arguments import choice, number
-from stepwell.checkpoint import _run
-from stepwell.checkpoint._folder import Folder
+from stepwell import _filesystem as fs
+from stepwell._arguments import PathLike as PathLike
+from stepwell._arguments import as_text, choice, number
+from stepwell._filesystem import Location
+from stepwell.checkpoint import _run, _tensorflow
+from stepwell.checkpoint._checkpoint_reader import CheckpointReader
 from stepwell.checkpoint._manifest import DamageError, Manifest
 from stepwell.checkpoint._retention import ranked, readable_manifests, session_manifests
-from stepwell.checkpoint._tensorflow import TensorFlowReader, choosing, prefixes
-from stepwell.checkpoint._tensorflow.reader import is_held
-from stepwell.checkpoint._tensorflow.state import candidates
+from stepwell.checkpoint._tensorflow import TensorFlowReader
 from stepwell.errors import CheckpointError
-
-PathLike: TypeAlias = str | os.PathLike[str]
 
 _POLL_SECONDS = 0.5
 # What each iterator yielded last. It is held open, so that it can be read after being pruned.
-_held: weakref.WeakValueDictionary[Path, Folder] = weakref.WeakValueDictionary()
+_held: weakref.WeakValueDictionary[Location, CheckpointReader] = weakref.WeakValueDictionary()
 
 
 def latest_checkpoint(checkpoint_dir: PathLike) -> str | None:
@@ -52,7 +48,7 @@ def best_checkpoint(
     if metric is not None and not isinstance(metric, str):
         raise TypeError(f"metric must be the name of a metric, got {metric!r}")
 
-    def by_metric(manifests: dict[Path, Manifest]) -> list[Path]:
+    def by_metric(manifests: dict[Location, Manifest]) -> list[Location]:
         own = list(manifests.values())[-1].best or (None, "min")
         name = own[0] if metric is None else metric
         known = sorted({key for manifest in manifests.values() for key in manifest.metrics})
@@ -71,12 +67,12 @@ def best_checkpoint(
         by_path = {entry.path: entry for entry in entries}
         return [by_path[path] for path in by_metric(manifests)]
 
-    directory = storage.local_path("checkpoint_dir", checkpoint_dir)
+    directory = fs.location("checkpoint_dir", checkpoint_dir)
     if folder := _first_sound(directory, best_first):
         return str(folder.path)
     manifests = session_manifests(directory)
     for prefix in by_metric(manifests) if manifests else ():
-        if reader := choosing.first_sound(str(prefix), tolerated=set()):
+        if reader := _tensorflow.first_sound(str(prefix), tolerated=set()):
             return reader.path
     return None
 
@@ -112,40 +108,44 @@ def paced(
 
 def absolute(name: str, value: PathLike) -> str:
     """The absolute path, still with the "/" that a prefix of TensorFlow's may end in."""
-    path = str(storage.local_path(name, value))
-    return os.path.join(path, "") if os.fspath(value).endswith(("/", os.sep)) else path
+    path = str(fs.location(name, value))
+    return os.path.join(path, "") if as_text(name, value).endswith(("/", os.sep)) else path
 
 
-def find(path: str) -> Folder | TensorFlowReader:
+def find(path: str) -> CheckpointReader | TensorFlowReader:
     """The checkpoint that `path` is or lies in, or the newest sound one of the run that it is."""
-    if is_held(path):
+    if _tensorflow.is_held(path):
         return TensorFlowReader(path)
-    single = None if _is_tensorflows(path) else _open_single(Path(path))
+    single = None if _is_tensorflows(path) else _open_single(fs.at(path))
     if found := single or _newest(path, trust_only_one=True):
         return found
-    if not os.path.exists(path):
+    if not fs.exists(path):
         raise CheckpointError(f"There is no checkpoint at {path}: it does not exist.")
     raise CheckpointError(f"There is no checkpoint in {path}.")
 
 
-def _newest(path: str, *, trust_only_one: bool = False) -> Folder | TensorFlowReader | None:
+def _newest(
+    path: str, *, trust_only_one: bool = False
+) -> CheckpointReader | TensorFlowReader | None:
     """Of a folder with both kinds of checkpoint, the one with the higher step."""
-    own = None if _is_tensorflows(path) else _first_sound(Path(path), _newest_first)
+    own = None if _is_tensorflows(path) else _first_sound(fs.at(path), _newest_first)
     above = own.manifest.step if own else None
-    return choosing.first_sound(path, above=above, trust_only_one=trust_only_one) or own
+    return _tensorflow.first_sound(path, above=above, trust_only_one=trust_only_one) or own
 
 
 def _is_tensorflows(path: str) -> bool:
     """Whether `path` is a prefix or a file of TensorFlow's. A folder may hold either kind."""
-    return bool(prefixes.named_by(path) or (os.path.isfile(path) and candidates(path)))
+    return bool(_tensorflow.named_by(path) or (fs.is_file(path) and _tensorflow.candidates(path)))
 
 
 def _polls(path: str) -> Iterator[str | None]:
     """For each look at the run: its newest checkpoint if that is of a new step, or else None."""
-    damaged: set[Path] = set()
+    damaged: set[Location] = set()
     damaged_versions: set[Hashable] = set()
     step: int | None = None
-    current: Folder | TensorFlowReader | None = None  # held, so that it outlives a pruning
+    current: CheckpointReader | TensorFlowReader | None = (
+        None  # held, so that it outlives a pruning
+    )
     version = None
 
     def unseen(entries: list[_run.Entry]) -> list[_run.Entry]:
@@ -154,22 +154,26 @@ def _polls(path: str) -> Iterator[str | None]:
         return list(itertools.takewhile(lambda entry: entry.step != step, reversed(entries)))
 
     while True:
-        own = None if _is_tensorflows(path) else _first_sound(Path(path), unseen, damaged)
-        above = own.manifest.step if own else step if isinstance(current, Folder) else None
-        other = choosing.first_sound(path, above=above, tolerated=damaged_versions, unless=version)
+        own = None if _is_tensorflows(path) else _first_sound(fs.at(path), unseen, damaged)
+        above = (
+            own.manifest.step if own else step if isinstance(current, CheckpointReader) else None
+        )
+        other = _tensorflow.first_sound(
+            path, above=above, tolerated=damaged_versions, unless=version
+        )
         if other:
-            version = choosing.version(other.path)
+            version = _tensorflow.version_of(other.path)
         if other and (other.step is None or other.step != step):
             current, step = other, other.step
             other.hold()
             yield other.path
-            if prefixes.named_by(path):
+            if _tensorflow.named_by(path):
                 return  # one checkpoint, which no other can follow
         elif own:
             current, step = own, own.manifest.step
             _held[own.path] = own
             yield str(own.path)
-            if own.path in (Path(path), Path(path).parent):
+            if own.path in (fs.at(path), fs.at(path).parent):
                 return
         else:
             yield None
@@ -193,15 +197,15 @@ def _follow(
 
 
 def _first_sound(
-    path: Path,
+    path: Location,
     order: Callable[[list[_run.Entry]], list[_run.Entry]],
-    tolerated: set[Path] | None = None,
-) -> Folder | None:
+    tolerated: set[Location] | None = None,
+) -> CheckpointReader | None:
     """With `tolerated`, which remembers the damaged ones, it is no error that all are."""
     if single := _open_single(path):
         single.verify()
         return single
-    if path.is_file() and (path.suffix in (".pt", ".pth") or zipfile.is_zipfile(path)):
+    if path.is_file() and (path.suffix in (".pt", ".pth") or _is_zip(path)):
         raise CheckpointError(
             f"{path} is neither a run's folder nor a file of a checkpoint. If torch.save wrote "
             "it, load it with torch.load: stepwell reads no pickles."
@@ -209,17 +213,21 @@ def _first_sound(
     if path.exists() and not path.is_dir():
         raise CheckpointError(
             f"{path} is neither a run's folder nor a file of a checkpoint. If it is a V1 "
-            f"checkpoint of TensorFlow's, it is cut short at offset {path.stat().st_size}."
+            f"checkpoint of TensorFlow's, it is cut short at offset {fs.size_of(path)}."
         )
     damaged = set() if tolerated is None else tolerated
-    while untried := [entry for entry in order(_run.entries(path)) if entry.path not in damaged]:
+    unfinished: set[Location] = set()
+    while untried := [e for e in order(_run.entries(path)) if e.path not in damaged | unfinished]:
         entry = untried[0]
         try:
-            folder = Folder(entry.path, entry.step)
+            folder = CheckpointReader(entry.path, entry.step)
             folder.verify(trust_earlier=True)
             return folder
         except CheckpointError as error:
-            if not os.path.lexists(entry.path):
+            if _run.is_unfinished(entry.path):
+                unfinished.add(entry.path)
+                continue
+            if entry.path.name not in _run.names_in(path):
                 continue  # pruned just now, so there is a newer one
             if not isinstance(error, DamageError):
                 raise
@@ -230,16 +238,21 @@ def _first_sound(
     return None
 
 
+def _is_zip(path: Location) -> bool:
+    with fs.open_stream(path) as stream:
+        return zipfile.is_zipfile(stream)
+
+
 def _newest_first(entries: list[_run.Entry]) -> list[_run.Entry]:
     return entries[::-1]
 
 
-def _open_single(path: Path) -> Folder | None:
+def _open_single(path: Location) -> CheckpointReader | None:
     """The checkpoint that `path` is or lies in, if any. It may be pruned at any moment."""
     folder = path.parent if path.is_file() else path
     try:
         if _run.is_checkpoint(folder):
-            return Folder(folder)
+            return CheckpointReader(folder)
     except CheckpointError:
         if folder.exists():
             raise

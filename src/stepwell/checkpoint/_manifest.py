@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-import io
 import itertools
 import json
 import math
-import os
 import re
-import stat
-from pathlib import Path
 from typing import Any, TypeAlias
 
 import google_crc32c
 
+from stepwell import _filesystem as fs
+from stepwell._filesystem import Location
 from stepwell.errors import CheckpointError
+from stepwell.formats.checkpoints.files import DamagedFileError
 
 NAME = "manifest.json"
 TREE = "state.json"
@@ -31,10 +31,10 @@ _PLAIN_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,200}")
 Part: TypeAlias = tuple[int, int]  # a size in bytes, and the CRC32C of those bytes
 
 
-class DamageError(CheckpointError):
+class DamageError(DamagedFileError):
     """A checkpoint is not as it was written."""
 
-    def __init__(self, folder: Path, reason: str) -> None:
+    def __init__(self, folder: Location, reason: str) -> None:
         super().__init__(folder, reason)
         self.folder, self.reason = folder, reason
 
@@ -82,9 +82,9 @@ def shards_of(rank: int) -> str:
     return f"shards-{rank}.safetensors"
 
 
-def read(folder: Path) -> Manifest:
-    with open_member(folder, NAME) as file:
-        data = file.readall()
+def read(folder: Location) -> Manifest:
+    with contextlib.closing(open_member(folder, NAME)) as file:
+        data = file.read_all()
     rest = data[len(_FIRST_LINE % 0) :]
     if not data.startswith(_FIRST_LINE % google_crc32c.value(rest)):
         raise DamageError(folder, f"{NAME} does not match its checksum")
@@ -100,20 +100,16 @@ def read(folder: Path) -> Manifest:
         raise DamageError(folder, f"{NAME} is malformed ({error!r})") from error
 
 
-def open_member(folder: Path, name: str) -> io.FileIO:
+def open_member(folder: Location, name: str) -> fs.RandomAccessFile:
     """Open a file of a checkpoint. It must be an ordinary file, directly in `folder`."""
     if not _PLAIN_NAME.fullmatch(name):
         raise DamageError(folder, f"{name!r} is not the name of a file in its folder")
     try:
-        if not stat.S_ISREG(os.lstat(folder / name).st_mode):
-            raise DamageError(folder, f"{name} is a link, or otherwise not an ordinary file")
-        return io.FileIO(folder / name, opener=_without_following)
+        return fs.of(folder).open(folder / name, follow_links=False)
     except (FileNotFoundError, NotADirectoryError):
         raise DamageError(folder, f"{name} is missing") from None
-
-
-def _without_following(path: str, flags: int) -> int:
-    return os.open(path, flags | getattr(os, "O_NOFOLLOW", 0))
+    except fs.NotAFileError:
+        raise DamageError(folder, f"{name} is a link, or otherwise not an ordinary file") from None
 
 
 def _from_fields(fields: dict[str, Any]) -> Manifest:

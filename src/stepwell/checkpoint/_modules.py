@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
-import sys
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -13,22 +11,10 @@ from torch import Tensor
 from torch.nn import Module
 from torch.nn.parameter import is_lazy
 
+from stepwell._compat.modules import is_extra_state, layer_versions, set_layer_versions, unwrapped
 from stepwell.checkpoint import _shards
 from stepwell.checkpoint._tensors import name_of
 from stepwell.errors import CheckpointError
-
-# Where each wrapper is defined, its name, and its child. Some take seconds to import, and none
-# can be in use unless it was imported.
-_WRAPPERS = [
-    ("torch.nn.parallel", "DistributedDataParallel", "module"),
-    ("torch.nn.parallel", "DataParallel", "module"),
-    ("torch._dynamo.eval_frame", "OptimizedModule", "_orig_mod"),
-    (
-        "torch.distributed.algorithms._checkpoint.checkpoint_wrapper",
-        "ActivationWrapper",
-        "_checkpoint_wrapped_module",
-    ),
-]
 
 
 def module_state(module: Module) -> dict[str, Any]:
@@ -66,17 +52,17 @@ def load_module(module: Module, saved: Mapping[str, Any]) -> None:
     if found := mismatches(module, saved):
         raise CheckpointError("\n  ".join(["The checkpoint does not fit the model:", *found]))
     with unwrapped(module) as bare:
-        load_some(bare, saved, getattr(saved, "_metadata", None))
+        load_some(bare, saved, layer_versions(saved))
 
 
 def load_some(bare: Module, values: Mapping[str, Any], versions: object = None) -> None:
     """Load values that are known to fit. The rest of the module stays as it is."""
     own = bare.state_dict()
     # Some layers' loaders need all their keys, so the rest is loaded onto itself.
-    state = OrderedDict((key, value) for key, value in own.items() if not _is_extra_state(key))
+    state = OrderedDict((key, value) for key, value in own.items() if not is_extra_state(key))
     state.update((key, value) for key, value in values.items() if not is_lazy(value))
     state = _shards.placed(state, own)
-    vars(state)["_metadata"] = versions or getattr(own, "_metadata", None)
+    set_layer_versions(state, versions or layer_versions(own))
     bare.load_state_dict(state, strict=False)
 
 
@@ -87,7 +73,7 @@ def misfit(
 
     `rounding` allows a narrower floating-point type.
     """
-    if not isinstance(own, Tensor) or _is_extra_state(key):
+    if not isinstance(own, Tensor) or is_extra_state(key):
         return None
     if not isinstance(saved := _shards.outline(saved), Tensor):
         return f"is a {type(saved).__name__} in the checkpoint, but a tensor in the model"
@@ -108,52 +94,6 @@ def misfit(
             f"{name_of(own.dtype)} cannot hold"
         )
     return None
-
-
-@contextlib.contextmanager
-def unwrapped(module: Module) -> Iterator[Module]:
-    """For the length of a block, put each wrapped module in the place of its wrapper.
-
-    Unlike renaming keys, this gives the layers' own hooks and versions the names they expect.
-    """
-    if not isinstance(module, Module):
-        raise TypeError(f"Expected a torch.nn.Module, got {type(module).__name__}")
-    wrappers = {
-        kind: child
-        for home, name, child in _WRAPPERS
-        if (kind := getattr(sys.modules.get(home), name, None))
-    }
-    kinds = tuple(wrappers)
-
-    def inner(outer: Any) -> Any:
-        while isinstance(outer, kinds):
-            own = vars(outer)
-            if own["_parameters"] or own["_buffers"] or len(own["_modules"]) != 1:
-                break  # a subclass with state of its own, which must not be dropped
-            outer = own["_modules"][next(c for k, c in wrappers.items() if isinstance(outer, k))]
-        return outer
-
-    root = inner(module)
-    replaced, waiting, seen = [], [root], set()
-    try:
-        while waiting:
-            parent = waiting.pop()
-            if parent is None or id(parent) in seen:
-                continue
-            seen.add(id(parent))
-            for name, child in list(parent._modules.items()):
-                waiting.append(bare := inner(child))
-                if bare is not child:
-                    replaced.append((parent, name, child))
-                    parent._modules[name] = bare
-        yield root
-    finally:
-        for parent, name, child in replaced:
-            parent._modules[name] = child
-
-
-def _is_extra_state(key: str) -> bool:
-    return key.rpartition(".")[2] == "_extra_state"
 
 
 def _resizes_on_loading(bare: Module, key: str) -> bool:

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-import os
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 import safetensors
 import torch
 from torch import Tensor
 
-from stepwell import storage
+from stepwell import _filesystem as fs
+from stepwell._filesystem import Location
 from stepwell.checkpoint import _run, _safetensors
 from stepwell.errors import CheckpointError
 
@@ -20,10 +19,8 @@ SUFFIX = ".safetensors"
 
 
 def is_plain(path: str) -> bool:
-    """One inside a checkpoint stands for that checkpoint, which can verify it."""
-    return (
-        path.endswith(SUFFIX) and os.path.isfile(path) and not _run.is_checkpoint(Path(path).parent)
-    )
+    """Whether `path` is a plain file. One in a checkpoint stands for that, which can verify it."""
+    return path.endswith(SUFFIX) and fs.is_file(path) and not _run.is_checkpoint(fs.at(path).parent)
 
 
 class PlainReader:
@@ -55,16 +52,15 @@ class PlainReader:
             raise CheckpointError(f"{self.path} cannot be read as safetensors: {error}") from None
 
 
-def write_plain(path: Path, tensors: Mapping[str, Tensor], step: int | None) -> None:
-    """The file appears whole or not at all."""
+def write_plain(path: Location, tensors: Mapping[str, Tensor], step: int | None) -> None:
+    """Write a safetensors file, which appears whole or not at all."""
     # The widest first, which keeps each tensor aligned.
     names = sorted(tensors, key=lambda name: (-tensors[name].itemsize, name))
     header = _safetensors.header(
         {name: (tensors[name].dtype, tensors[name].shape) for name in names},
         **({} if step is None else {"step": str(step)}),
     )
-    storage.ensure_folder(path.parent)
-    storage.replace_file(path, header, *(_bytes(tensors[name]) for name in names))
+    fs.replace_file(path, header, *(_bytes(tensors[name]) for name in names))
 
 
 def _bytes(tensor: Tensor) -> memoryview:

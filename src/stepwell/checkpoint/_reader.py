@@ -7,8 +7,8 @@ from typing import Any, Protocol
 
 from stepwell._arguments import flag
 from stepwell.checkpoint import _finding, _plain, _tensors, _tree
+from stepwell.checkpoint._checkpoint_reader import CheckpointReader
 from stepwell.checkpoint._finding import PathLike
-from stepwell.checkpoint._folder import Folder
 from stepwell.checkpoint._tensorflow import TensorFlowReader
 from stepwell.errors import CheckpointError
 
@@ -37,7 +37,7 @@ def open_reader(path: PathLike, *, averaged: bool = False) -> Reader:
             raise CheckpointError(f"{path} holds no averaged weights, as it is a plain file.")
         return _plain.PlainReader(path)
     found = _finding.find(path)
-    if isinstance(found, Folder):
+    if isinstance(found, CheckpointReader):
         return _OwnReader(found, averaged)
     return TensorFlowReader(found.path, averaged=True) if averaged else found
 
@@ -45,7 +45,7 @@ def open_reader(path: PathLike, *, averaged: bool = False) -> Reader:
 class _OwnReader:
     """The models' state. With several, names are as if the models were in a ModuleDict."""
 
-    def __init__(self, folder: Folder, averaged: bool) -> None:
+    def __init__(self, folder: CheckpointReader, averaged: bool) -> None:
         self._folder = folder
         self.path = str(folder.path)
         self.step: int | None = folder.manifest.step

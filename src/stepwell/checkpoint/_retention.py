@@ -7,8 +7,9 @@ import dataclasses
 import json
 import math
 from collections.abc import Mapping
-from pathlib import Path
 
+from stepwell import _filesystem as fs
+from stepwell._filesystem import Location
 from stepwell.checkpoint import _manifest, _run, _tensorflow
 from stepwell.checkpoint._manifest import Manifest
 from stepwell.errors import CheckpointError
@@ -23,9 +24,10 @@ class Retention:
     newest: int | None
     every_hours: float | None
     best: tuple[str, str] | None  # a metric, and "min" or "max"
+    best_count: int = 1
 
-    def surplus(self, manifests: Mapping[Path, Manifest]) -> list[Path]:
-        """Those that can go, of checkpoints that are given oldest first."""
+    def surplus(self, manifests: Mapping[Location, Manifest]) -> list[Location]:
+        """The checkpoints that can go, of those that are given oldest first."""
         by_step = {manifest.step: path for path, manifest in manifests.items()}
         current = {path: manifests[path] for path in by_step.values()}
         kept = set(current if self.newest is None else list(current)[-self.newest :])
@@ -36,19 +38,19 @@ class Retention:
                     kept.add(path)
                     due = manifest.time + self.every_hours * 3600
         if self.best is not None:
-            kept.update(ranked(current, *self.best)[:1])
+            kept.update(ranked(current, *self.best)[: self.best_count])
         return [path for path in manifests if path not in kept]
 
 
-def ranked(manifests: Mapping[Path, Manifest], metric: str, best_is: str) -> list[Path]:
-    """Those with a number for `metric`, best first. Of equals, the earlier wins."""
+def ranked(manifests: Mapping[Location, Manifest], metric: str, best_is: str) -> list[Location]:
+    """The checkpoints with a number for `metric`, best first. Of equals, the earlier wins."""
     values = {path: manifest.metrics.get(metric, math.nan) for path, manifest in manifests.items()}
     numbers = [path for path, value in values.items() if not math.isnan(value)]
     return sorted(numbers, key=values.__getitem__, reverse=best_is == "max")
 
 
-def readable_manifests(entries: list[_run.Entry]) -> dict[Path, Manifest]:
-    """What cannot be read is left out, so it is neither counted nor removed."""
+def readable_manifests(entries: list[_run.Entry]) -> dict[Location, Manifest]:
+    """The entries' manifests. One that cannot be read is left out: not counted, nor removed."""
     manifests = {}
     for entry in entries:
         with contextlib.suppress(CheckpointError, OSError):
@@ -68,12 +70,12 @@ def session_manifest(reader: _tensorflow.TensorFlowReader) -> Manifest:
     return Manifest(fields["step"], fields["time"], fields["metrics"], best)
 
 
-def session_manifests(folder: Path) -> dict[Path, Manifest]:
+def session_manifests(folder: Location) -> dict[Location, Manifest]:
     """As `readable_manifests`, for what a session saved in TensorFlow's format."""
     manifests = {}
-    for step, prefix in _tensorflow.prefixes_in(folder):
+    for step, prefix in _tensorflow.prefixes_in(str(folder)):
         with contextlib.suppress(CheckpointError, OSError):
             manifest = session_manifest(_tensorflow.TensorFlowReader(prefix))
-            if (manifest.step, Path(prefix).name) == (step, f"model.ckpt-{step}"):
-                manifests[Path(prefix)] = manifest
+            if (manifest.step, fs.at(prefix).name) == (step, f"model.ckpt-{step}"):
+                manifests[fs.at(prefix)] = manifest
     return manifests

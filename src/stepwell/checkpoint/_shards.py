@@ -5,13 +5,14 @@ from __future__ import annotations
 import collections
 import copy
 import dataclasses
-import sys
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
+
+from stepwell._compat.dtensor import is_distributed, local_shape_and_offset
 
 
 class Box(NamedTuple):
@@ -45,12 +46,6 @@ class Unread:
     read: Callable[[Box], Tensor]
 
 
-def is_distributed(tensor: object) -> bool:
-    # No DTensor can exist before its module is loaded, and loading it is slow.
-    module = sys.modules.get("torch.distributed.tensor")
-    return module is not None and isinstance(tensor, module.DTensor)
-
-
 def is_split(tensor: Any) -> bool:
     """Whether ranks hold different parts of it. All ranks get the same answer."""
     return is_distributed(tensor) and bool(_splits(tensor))
@@ -64,16 +59,9 @@ def why_unsavable(tensor: Any) -> str | None:
     return None
 
 
-def local(tensor: Any) -> Any:
-    return tensor._local_tensor if is_distributed(tensor) else tensor
-
-
 def box_of(tensor: Any) -> Box:
-    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
-
-    mesh, places = tensor.device_mesh, tensor.placements
-    shape, start = compute_local_shape_and_global_offset(tensor.shape, mesh, places)
-    return Box(tuple(map(int, start)), tuple(map(int, shape)))
+    shape, start = local_shape_and_offset(tensor)
+    return Box(start, shape)
 
 
 def is_first_holder(tensor: Any) -> bool:

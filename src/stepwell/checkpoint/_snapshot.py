@@ -13,6 +13,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from stepwell import storage
+from stepwell._compat.dtensor import local_tensor
+from stepwell._compat.stored_tensors import storage_identity
 from stepwell.checkpoint import _manifest, _safetensors, _shards, _tensors, _tree
 from stepwell.checkpoint._staging import Staging
 from stepwell.checkpoint._tensors import Reference, Where
@@ -43,7 +45,7 @@ class Snapshot:
 
     def block_of(self, tensor: Tensor) -> Block | None:
         """Where the copy of one of the state's dense tensors is. Ask while the state lives."""
-        tensor = _shards.local(tensor)
+        tensor = local_tensor(tensor)
         is_dense = tensor.layout is torch.strided and not tensor.is_quantized
         return self.blocks.get(_identity(tensor)) if is_dense else None
 
@@ -53,22 +55,22 @@ def take_snapshot(state: object, staging: Staging, rank: int | None = None) -> S
 
     With a `rank`, it is of what that rank has to write, as one of several.
     """
-    plan = _Plan(rank)
-    tree = plan.encode(state)
-    size = plan.lay_out()
-    sources = ((block.offset, source) for block, source in plan.sources.items())
+    layout = _Layout(rank)
+    tree = layout.encode(state)
+    size = layout.lay_out()
+    sources = ((block.offset, source) for block, source in layout.sources.items())
     data = staging.fill(size, sources)
-    return Snapshot(tree, plan.files, data, plan.blocks, rank or 0, plan.shards)
+    return Snapshot(tree, layout.files, data, layout.blocks, rank or 0, layout.shards)
 
 
 def size_of(state: object, rank: int | None = None) -> int:
     """The bytes that a snapshot of `state` takes."""
-    plan = _Plan(rank)
-    plan.encode(state)
-    return plan.lay_out()
+    layout = _Layout(rank)
+    layout.encode(state)
+    return layout.lay_out()
 
 
-class _Plan:
+class _Layout:
     """Gives each tensor a file, a name in it, and a block."""
 
     def __init__(self, rank: int | None) -> None:
@@ -91,10 +93,10 @@ class _Plan:
         return _tree.encode(state, _tensors.WithShards(self._keep, self._keep_shard))
 
     def _keep_shard(self, source: Any, where: Where) -> Reference:
-        own = _shards.local(source)
+        own = local_tensor(source)
         # Not by address, which an empty shard lacks: all ranks must find the same ties.
         view = own.dtype, own.storage_offset(), own.stride(), source.shape
-        identity = own.untyped_storage()._cdata, view
+        identity = storage_identity(own), view
         if identity not in self._shard_references:
             name, dtype = _name(where, self.shards), _tensors.name_of(source.dtype)
             box = (

@@ -1,69 +1,61 @@
-"""A run's folder, as its one writer sees it."""
+"""Saves, prunes and restores the checkpoints in a run's folder."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
-import io
-import os
 import threading
 import time
 import warnings
-from collections.abc import Callable, Mapping
-from pathlib import Path
-from typing import Any, TypeAlias
+from collections.abc import Mapping
 
-from stepwell import storage
+from stepwell import _filesystem as fs
 from stepwell._arguments import choice, integer, number
-from stepwell.checkpoint import _run, _tensorflow, _writer
-from stepwell.checkpoint._folder import Folder
+from stepwell._filesystem import Location
+from stepwell.checkpoint import _run
 from stepwell.checkpoint._manifest import DamageError, Manifest
-from stepwell.checkpoint._retention import SESSION_MANIFEST, Retention, readable_manifests
-from stepwell.checkpoint._snapshot import size_of, take_snapshot
+from stepwell.checkpoint._native import NativeFormat
+from stepwell.checkpoint._parts import Commit, Format, OneWriter, Writers
+from stepwell.checkpoint._parts import Saved as Saved
+from stepwell.checkpoint._retention import Retention
+from stepwell.checkpoint._snapshot import Snapshot, size_of, take_snapshot
 from stepwell.checkpoint._staging import Staging
-from stepwell.errors import CheckpointError
-
-
-@dataclasses.dataclass(frozen=True)
-class Saved:
-    step: int
-    state: Any
-    metrics: dict[str, float]
-    path: Path
-    ranks: int = 1  # how many wrote it
-
-
-# What the writing thread calls. It may return the path, if that was not known beforehand.
-Commit: TypeAlias = Callable[[Manifest], Path | None]
+from stepwell.errors import CheckpointError, ClusterError
+from stepwell.formats.checkpoints.files import DamagedFileError
 
 
 @dataclasses.dataclass
 class _Save:
-    """The writing thread fills this in, and sets `done` last."""
+    """A save in progress. The writing thread fills this in, and sets `done` last."""
 
     step: int
-    path: Path
+    path: Location | None = None
     done: threading.Event = dataclasses.field(default_factory=threading.Event)
     failure: BaseException | None = None
     pruning_failure: OSError | None = None
 
 
 class Store:
-    """Saves, prunes and restores a run's checkpoints. Use it from one thread.
+    """A run's folder, as those who write it see it. Use it from one thread.
 
-    Another format overrides the methods from `_check_folder` on.
+    It is made of a `format`, its `writers`, and the filesystem that `directory` is on. With
+    several writers, all call `open`, `load_newest` and `save` at the same points, and only the
+    first two wait for the others. The chief holds the claim, commits, prunes and quarantines.
     """
 
     def __init__(
         self,
-        directory: str | os.PathLike[str],
+        directory: object,
         *,
+        format: Format | None = None,
+        writers: Writers | None = None,
         keep: int | None = 5,
         keep_every_hours: float | None = None,
         keep_best: str | None = None,
         best_is: str = "min",
+        best_count: int = 1,
     ) -> None:
-        self.directory = storage.local_path("directory", directory)
+        self.directory = fs.location("directory", directory)
         if keep is not None:
             keep = integer("keep", keep, at_least=1)
         if keep_every_hours is not None:
@@ -72,71 +64,61 @@ class Store:
             raise TypeError(f"keep_best must be the name of a metric, got {keep_best!r}")
         choice("best_is", best_is, ("min", "max"))
         best = None if keep_best is None else (keep_best, best_is)
-        self._retention = Retention(keep, keep_every_hours, best)
+        best_count = integer("best_count", best_count, at_least=1)
+        self._retention = Retention(keep, keep_every_hours, best, best_count)
+        self._format: Format = format or NativeFormat()
+        self._writers: Writers = writers or OneWriter()
+        self._format.check_writers(self._writers)
+        self._rank = None if self._writers.share is None else self._writers.share.rank
         self._staging = Staging()
         self._is_open = False
-        self._lock: io.FileIO | None = None
+        self._claim: fs.Claim | None = None  # the chief's
         self._pending: _Save | None = None
-        self._completed: tuple[int, Path] | None = None
+        self._completed: tuple[int, Location] | None = None
 
     def open(self) -> None:
-        """Make the folder, become its one writer, and clear what a killed writer left."""
-        directory = self.directory
-        if _run.is_checkpoint(directory):
-            raise CheckpointError(
-                f"{directory} is one checkpoint, not a run's folder. Give the folder above it to "
-                "resume, or use init_from_checkpoint to start a new run from it."
-            )
-        if directory.exists() and not directory.is_dir():
-            raise CheckpointError(f"{directory} is a file, but a run needs a folder.")
-        self._check_folder()
-        storage.ensure_folder(directory)
+        """Make the folder, become its writers, and clear what a killed writer left."""
         try:
-            self._lock = storage.lock(directory / _run.LOCK)
-        except BlockingIOError:
-            raise CheckpointError(
-                f"{directory} is in use by another run. Stop that one, or use another folder."
-            ) from None
-        self._is_open = True
-        try:
-            if self._lock is None:
-                _warn(f"{directory} cannot be locked, so nothing keeps a second run out of it.")
-            try:
-                self._clear_temporaries()
-            except OSError as error:
-                _warn(f"Temporary files in {directory} could not be removed: {error}")
+            self._writers.on_chief("open the run's folder", self._claim_folder)
+            self._writers.meet(self.directory)
         except BaseException:  # warnings may be errors
             self.close()
             raise
+        self._is_open = True
 
     def close(self, *, wait: bool = True) -> None:
-        """Wait for the pending save, and raise its failure. The folder is unlocked regardless.
+        """Wait for the pending save, and raise its failure. The folder is released regardless.
 
-        Without `wait`, that save goes on while the process lives, and keeps the lock till its end.
+        Without `wait`, that save goes on while the process lives, and keeps the claim till its end.
         """
-        if not wait and self._pending is not None:
-            threading.Thread(target=self._close_quietly, name="unlock", daemon=True).start()
-            return
-        try:
-            self._finish()
-        finally:
-            self._is_open = False
-            self._staging.release()
-            lock, self._lock = self._lock, None
-            if lock is not None:
-                storage.unlock(lock)
+        with self._writers.closing():
+            if not wait and self._pending is not None:
+                threading.Thread(target=self._close_quietly, name="unlock", daemon=True).start()
+                return
+            try:
+                self._finish()
+            finally:
+                self._is_open = False
+                self._staging.release()
+                claim, self._claim = self._claim, None
+                if claim is not None:
+                    claim.release()
 
     def load_newest(self) -> Saved | None:
         """The newest checkpoint that verifies; None only if the folder never held one."""
         self._require_open()
-        self._finish()
-        return self._load_newest()
+        self._writers.on_all("finish its save", self._finish)
+        with fs.guarded(self._claim):
+            while found := self._writers.on_chief("find the newest checkpoint", self._newest):
+                if saved := self._load(found[0], self.directory / found[1]):
+                    return saved
+        return None
 
     def reserve(self, state: object) -> None:
         """Optional: prepare to save a state of this size, so that the first pause is short too."""
         self._require_open()
         self._finish()
-        self._staging.reserve(size_of(state))
+        self._staging.reserve(size_of(state, self._rank))
 
     def save(
         self, step: int, state: object, metrics: Mapping[str, float], *, background: bool = True
@@ -147,8 +129,14 @@ class Store:
         values = {str(name): float(value) for name, value in metrics.items()}
         self._finish()
         manifest = Manifest(step, time.time(), values, self._retention.best)
-        path, commit = self._prepare(step, state)
-        save = _Save(step, path)
+
+        def copy() -> Snapshot:
+            return take_snapshot(state, self._staging, self._rank)
+
+        commit = self._format.stage(
+            self.directory, step, state, copy, self._writers, self._retention
+        )
+        save = _Save(step)
         work = (save, commit, manifest)
         try:
             if background:
@@ -163,33 +151,125 @@ class Store:
         if not background:
             self._finish()
 
-    def wait(self) -> tuple[int, Path] | None:
+    def wait(self) -> tuple[int, Location] | None:
         """Wait for the pending save, then answer as `poll` does."""
         self._finish()
         return self.poll()
 
-    def poll(self) -> tuple[int, Path] | None:
+    def poll(self) -> tuple[int, Location] | None:
         """The step and path of a save completed since last asked. A failure is raised, once."""
         if self._pending is not None and self._pending.done.is_set():
             self._finish()
         completed, self._completed = self._completed, None
         return completed
 
-    def _close_quietly(self) -> None:
-        with contextlib.suppress(Exception):  # no caller is left to tell
-            self.close()
+    def check_folder(self) -> None:
+        """Refuse a folder that cannot be this run's. It changes nothing, and needs no `open`."""
+        directory = self.directory
+        if _run.is_checkpoint(directory):
+            raise CheckpointError(
+                f"{directory} is one checkpoint, not a run's folder. Give the folder above it to "
+                "resume, or use init_from_checkpoint to start a new run from it."
+            )
+        if fs.exists(directory) and not fs.is_dir(directory):
+            raise CheckpointError(f"{directory} is a file, but a run needs a folder.")
+        self._format.check_folder(directory)
+
+    def _claim_folder(self) -> None:
+        directory = self.directory
+        self.check_folder()
+        try:
+            self._claim = fs.of(directory).claim(directory)
+        except BlockingIOError:
+            raise CheckpointError(
+                f"{directory} is in use by another run. Stop that one, or use another folder."
+            ) from None
+        if self._claim.warning:
+            _warn(self._claim.warning)
+        try:
+            with fs.guarded(self._claim):
+                self._format.clear_temporaries(directory)
+        except OSError as error:
+            _warn(f"Temporary files in {directory} could not be removed: {error}")
+
+    def _newest(self) -> tuple[int, str] | None:
+        assert self._claim is not None
+        self._claim.check()  # or a rollback could take up another run's weights
+        if found := self._format.newest(self.directory):
+            return found
+        names = _run.names_in(self.directory)
+        in_tensorflows_format = [n for n in names if n.startswith(f"{_run.DAMAGED}model.ckpt-")]
+        _run.refuse_if_damaged(self.directory, in_tensorflows_format)
+        return None
+
+    def _load(self, step: int, path: Location) -> Saved | None:
+        """The checkpoint at `path`; None if any writer finds damage, and it was quarantined."""
+        outcome: list[Saved | DamagedFileError] = []
+
+        def read() -> str | None:
+            try:
+                outcome.append(self._format.load(path, step, self._writers.share))
+            except DamagedFileError as damage:
+                outcome.append(damage)
+                return damage.reason if isinstance(damage, DamageError) else str(damage)
+            return None
+
+        def quarantine() -> None:
+            own = outcome[0]
+            damage = self._confirmed(step, path, reasons) if isinstance(own, Saved) else own
+            _warn(f"{damage} It was set aside {self._format.quarantine(path)}.")
+
+        reasons = self._writers.on_all(f"read {path.name}", read)
+        if not any(reasons) and isinstance(outcome[0], Saved):
+            return outcome[0]
+        self._writers.on_chief(f"set {path.name} aside", quarantine)
+        return None
+
+    def _confirmed(self, step: int, path: Location, reasons: list[str | None]) -> DamagedFileError:
+        """A sound checkpoint must not be given up because one machine's view of it is stale."""
+        assert self._writers.share is not None
+        rank, reason = next((rank, reason) for rank, reason in enumerate(reasons) if reason)
+        try:
+            self._format.load(path, step, self._writers.share._replace(rank=rank))
+        except DamagedFileError as damage:
+            return damage
+        raise CheckpointError(
+            f"Rank {rank} finds that in {path}, {reason}; rank 0 does not. The checkpoint is "
+            "left as it is. Check the filesystem on that rank's machine."
+        )
+
+    def _write(self, save: _Save, commit: Commit, manifest: Manifest) -> None:
+        try:
+            with fs.guarded(self._claim):
+                save.path = commit(manifest)
+                try:
+                    if not self._rank:
+                        self._format.prune(self.directory, self._retention, save.path)
+                except OSError as error:  # such as a reader's open files, on NFS or Windows
+                    save.pruning_failure = error
+        except BaseException as error:
+            save.failure = error
+        finally:
+            save.done.set()
 
     def _finish(self) -> None:
         if (save := self._pending) is None:
             return
-        save.done.wait()
+        try:
+            self._writers.wait(save.done)
+        except ClusterError:
+            self._pending = None
+            self._staging.release()  # the thread may yet come back, and go on writing
+            raise
         self._pending = None
         if save.failure is not None:
-            save.failure.add_note(
-                f"Step {save.step} could not be saved in {self.directory}. "
-                "The earlier checkpoints are as they were."
-            )
+            if not isinstance(save.failure, fs.ClaimLostError):
+                save.failure.add_note(
+                    f"Step {save.step} could not be saved in {self.directory}. "
+                    "The earlier checkpoints are as they were."
+                )
             raise save.failure
+        assert save.path is not None
         self._completed = save.step, save.path
         if save.pruning_failure is not None:
             _warn(
@@ -197,84 +277,13 @@ class Store:
                 f"{save.pruning_failure}. The next save tries again."
             )
 
-    def _write(self, save: _Save, commit: Commit, manifest: Manifest) -> None:
-        try:
-            save.path = commit(manifest) or save.path
-            try:
-                self._prune(spare=save.path)
-            except OSError as error:  # such as a reader's open files, on NFS or Windows
-                save.pruning_failure = error
-        except BaseException as error:
-            save.failure = error
-        finally:
-            save.done.set()
+    def _close_quietly(self) -> None:
+        with contextlib.suppress(Exception):  # no caller is left to tell
+            self.close()
 
     def _require_open(self) -> None:
         if not self._is_open:
             raise CheckpointError(f"The store of {self.directory} is not open.")
-
-    def _refuse_if_damaged(self) -> None:
-        in_tensorflows_format = self.directory.glob("damaged-model.ckpt-*")
-        _run.refuse_if_damaged(self.directory, sorted(path.name for path in in_tensorflows_format))
-
-    def _check_folder(self) -> None:
-        """Refuse a folder that holds a run which this store would not see."""
-        if not _run.entries(self.directory) and (prefix := _tensorflow.find_prefix(self.directory)):
-            if SESSION_MANIFEST in _tensorflow.TensorFlowReader(prefix).shapes:
-                raise CheckpointError(
-                    f"{self.directory} holds a run in TensorFlow's format. To resume it, give the "
-                    'Checkpointer format="tensorflow", or no format.'
-                )
-            raise foreign_run(self.directory, prefix)
-
-    def _load_newest(self) -> Saved | None:
-        for entry in reversed(_run.entries(self.directory)):
-            try:
-                with contextlib.closing(Folder(entry.path, entry.step)) as folder:
-                    state = folder.decode(folder.tree())
-                    folder.verify()
-                    manifest = folder.manifest
-                    return Saved(entry.step, state, manifest.metrics, entry.path, manifest.ranks)
-            except DamageError as damage:
-                self._put_aside(damage)
-        self._refuse_if_damaged()
-        return None
-
-    def _put_aside(self, damage: DamageError) -> None:
-        aside = _run.aside_path(damage.folder)
-        storage.rename(damage.folder, aside)
-        storage.sync_folder(self.directory)
-        _warn(f"{damage} It was set aside as {aside.name}.")
-
-    def _prepare(self, step: int, state: Any) -> tuple[Path, Commit]:
-        """Copy `state`. Return where it will be, and what the writing thread is to call."""
-        path, snapshot = _run.new_path(self.directory, step), take_snapshot(state, self._staging)
-        return path, lambda manifest: _writer.commit(path, snapshot, manifest)
-
-    def _prune(self, spare: Path) -> None:
-        entries = _run.entries(self.directory)
-        if self._retention.newest is None:  # only replaced ones go, so few manifests matter
-            repeated = {entry.step for entry in entries if entry.revision}
-            entries = [entry for entry in entries if entry.step in repeated]
-        for path in self._retention.surplus(readable_manifests(entries)):
-            if path != spare:
-                storage.rename(path, storage.temporary_in(self.directory, _writer.KIND))
-        self._clear_temporaries()
-
-    def _clear_temporaries(self) -> None:
-        if temporaries := list(self.directory.glob(f"{storage.TEMPORARY}{_writer.KIND}*")):
-            # Or a power cut could bring a pruned checkpoint's name back, without its files.
-            storage.sync_folder(self.directory)
-            for path in temporaries:
-                storage.remove(path)
-
-
-def foreign_run(folder: Path, prefix: str) -> CheckpointError:
-    return CheckpointError(
-        f"{folder} holds {os.path.basename(prefix)}, a TensorFlow checkpoint without a Session's "
-        "state. It is left as it is. To go on from it, give the Session another folder, and "
-        f"init=lambda: stepwell.porting.load({str(folder)!r}, model, optimizer)."
-    )
 
 
 def _warn(message: str) -> None:

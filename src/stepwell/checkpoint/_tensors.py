@@ -11,6 +11,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.parameter import UninitializedBuffer, is_lazy
 
+from stepwell._compat.dtensor import is_distributed, local_tensor
+from stepwell._compat.sparse import uncoalesced_indices, uncoalesced_values
+from stepwell._compat.stored_tensors import quantized_per_channel, quantized_per_tensor
 from stepwell.checkpoint import _shards
 
 Where: TypeAlias = tuple[Any, ...]  # the keys that lead from a tree's root to a value
@@ -21,8 +24,7 @@ Fetch: TypeAlias = Callable[[Reference], Tensor]
 DENSE = {"tensor", "sharded"}
 TAGS = {*DENSE, "sparse", "quantized", "uninitialized"}
 _ROWS, _COLUMNS = ("crow_indices", "col_indices"), ("ccol_indices", "row_indices")
-_SPARSE_PARTS = {
-    "sparse_coo": ("_indices", "_values"),
+_COMPRESSED_PARTS = {
     "sparse_csr": (*_ROWS, "values"),
     "sparse_bsr": (*_ROWS, "values"),
     "sparse_csc": (*_COLUMNS, "values"),
@@ -59,8 +61,8 @@ def dtype_named(name: str) -> torch.dtype:
 def why_unencodable(tensor: Tensor, keep: Keep) -> str | None:
     if _shards.is_split(tensor) and not isinstance(keep, WithShards):
         return "it is split over ranks, which only a Session saves; use full_tensor()"
-    problem = _shards.why_unsavable(tensor) if _shards.is_distributed(tensor) else None
-    return problem or why_unsavable(_shards.local(tensor))
+    problem = _shards.why_unsavable(tensor) if is_distributed(tensor) else None
+    return problem or why_unsavable(local_tensor(tensor))
 
 
 def why_unsavable(tensor: Tensor) -> str | None:
@@ -80,7 +82,7 @@ def encode(tensor: Tensor, keep: Keep, where: Where) -> dict[str, Any]:
         return {"uninitialized": {}}
     if _shards.is_split(tensor):
         return {"sharded": keep(tensor, where)}
-    tensor = _shards.local(tensor)
+    tensor = local_tensor(tensor)
     if tensor.layout is torch.strided and not tensor.is_quantized:
         return {"tensor": keep(tensor, where)}
     tensor = tensor.detach()
@@ -89,7 +91,10 @@ def encode(tensor: Tensor, keep: Keep, where: Where) -> dict[str, Any]:
         body.update(
             layout=name_of(tensor.layout), coalesced=tensor.is_sparse and tensor.is_coalesced()
         )
-        parts = {name.strip("_"): getattr(tensor, name)() for name in _SPARSE_PARTS[body["layout"]]}
+        if tensor.is_sparse:
+            parts = {"indices": uncoalesced_indices(tensor), "values": uncoalesced_values(tensor)}
+        else:
+            parts = {name: getattr(tensor, name)() for name in _COMPRESSED_PARTS[body["layout"]]}
     elif tensor.qscheme() == torch.per_tensor_affine:
         body.update(scale=tensor.q_scale(), zero_point=tensor.q_zero_point())
         parts = {"values": tensor.int_repr()}
@@ -112,8 +117,8 @@ def decode(tag: str, body: dict[str, Any], fetch: Fetch) -> Tensor:
     if tag == "quantized":
         if "axis" in body:
             values, scales, zeros = parts
-            return torch._make_per_channel_quantized_tensor(values, scales, zeros, body["axis"])
-        return torch._make_per_tensor_quantized_tensor(parts[0], body["scale"], body["zero_point"])
+            return quantized_per_channel(values, scales, zeros, body["axis"])
+        return quantized_per_tensor(parts[0], body["scale"], body["zero_point"])
     # Unchecked, an index from a file could reach outside the tensor.
     options: dict[str, Any] = dict(size=body["shape"], device="cpu", check_invariants=True)
     if body["layout"] == "sparse_coo":

@@ -19,6 +19,7 @@ import torch
 from numpy.lib.format import descr_to_dtype, dtype_to_descr
 from torch import Tensor
 
+from stepwell._compat.modules import layer_versions, set_layer_versions
 from stepwell.checkpoint import _tensors
 from stepwell.checkpoint._tensors import Fetch, Keep, Reference, Where
 
@@ -99,7 +100,7 @@ def decode(node: Any, fetch: Fetch, dense: Callable[[Reference], Any] | None = N
             case "OrderedDict":
                 ordered = OrderedDict(walk(body["items"]))
                 if "metadata" in body:
-                    vars(ordered)["_metadata"] = walk(body["metadata"])
+                    set_layer_versions(ordered, walk(body["metadata"]))
                 return ordered
             case "deque":
                 return deque(walk(body["items"]), body["maxlen"])
@@ -135,8 +136,8 @@ def _encode_dict(value: Any, keep: Keep, where: Where) -> Any:
     ]
     if isinstance(value, OrderedDict):
         body = {"items": items}
-        if hasattr(value, "_metadata"):  # the layers' versions, in a module's state
-            body["metadata"] = encode(value._metadata, keep, (*where, "_metadata"))
+        if (versions := layer_versions(value)) is not None:
+            body["metadata"] = encode(versions, keep, (*where, "_metadata"))
         return {"OrderedDict": body}
     if isinstance(value, defaultdict):
         for name, factory in _FACTORIES.items():

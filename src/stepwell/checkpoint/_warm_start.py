@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from stepwell._compat.modules import unwrapped
 from stepwell.checkpoint import _modules, _shards
 from stepwell.checkpoint._names import suggestion
 from stepwell.checkpoint._reader import Reader
@@ -88,7 +89,7 @@ def _slots(model: object, reader: Reader, stack: contextlib.ExitStack) -> dict[s
         if isinstance(part, Tensor):
             slots[name] = _Slot(None, name, part)
             continue
-        bare = stack.enter_context(_modules.unwrapped(part))
+        bare = stack.enter_context(unwrapped(part))
         prefix = _prefix(name, reader.shapes)
         for key, value in bare.state_dict(keep_vars=True).items():
             slots[prefix + key] = _Slot(bare, key, value)

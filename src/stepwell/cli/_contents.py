@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from stepwell.checkpoint import _finding, _plain, _run, _tensorflow, _tree
-from stepwell.checkpoint._folder import Folder
+from stepwell.checkpoint._checkpoint_reader import CheckpointReader
 from stepwell.checkpoint._reader import Reader, open_reader
 from stepwell.checkpoint._retention import readable_manifests
 from stepwell.cli import _graphs
@@ -101,7 +101,7 @@ def _tensorflow_facts(path: str, reader: _tensorflow.TensorFlowReader, verify: b
 
 
 def _own_facts(path: Path, reader: Reader, verify: bool) -> Contents:
-    with contextlib.closing(Folder(Path(reader.path))) as folder:
+    with contextlib.closing(CheckpointReader(Path(reader.path))) as folder:
         if verify:
             folder.verify()
         parts = {name: _tree.children(node) for name, node in _tree.children(folder.tree()).items()}

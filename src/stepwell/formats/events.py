@@ -3,27 +3,28 @@
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Generator
 from typing import Any
 
 import numpy as np
 from google.protobuf.message import DecodeError
 
+from stepwell import _filesystem as fs
 from stepwell.formats.checkpoints.dtypes import BY_NUMBER
 from stepwell.formats.protos.event import Event
-from stepwell.formats.records import MAX_RECORD_BYTES, RecordError, read_stream
+from stepwell.formats.record_runs import read_stream
+from stepwell.formats.records import MAX_RECORD_BYTES, RecordError
 
 # Where a value has no metadata, as in TensorFlow 1, its field says what it is.
 _KINDS = {"simple_value": "scalars", "histo": "histograms", "image": "images", "audio": "audio"}
 
 
 def read_events(
-    path: str | os.PathLike[str], *, max_record_bytes: int = MAX_RECORD_BYTES
+    path: str | fs.Location, *, max_record_bytes: int = MAX_RECORD_BYTES
 ) -> Generator[Any, None, None]:
     """Yield a file's Event protos. A cut or a fault raises, after the events before it."""
-    name = os.fspath(path)
-    with open(name, "rb") as stream:
+    name = str(path)
+    with fs.open_stream(name) as stream:
         for offset, payload in read_stream(stream, name, max_record_bytes=max_record_bytes):
             try:
                 event = Event.FromString(payload)

@@ -5,11 +5,13 @@ A scanner, which may be compiled, only finds where a run ends. Why it ends is wo
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Callable, Generator, Iterator
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
-from stepwell.formats import compression
+from stepwell import _filesystem as fs
+from stepwell.formats import compression, records
 from stepwell.formats.crc import masked_crc32c
 from stepwell.formats.records import (
     FOOTER_BYTES,
@@ -28,6 +30,7 @@ Scanner = Callable[[bytes, int, int], Any]
 # The top three bytes of a length, before a checksum. This passes quickly over a hole of zeros.
 _LIKE_A_HEADER = re.compile(rb"\0\0\0(?!\0\0\0\0)")
 _BYTES_BEFORE_THE_MATCH = 5
+_STREAM_BYTES = 1 << 16
 
 
 class Run(NamedTuple):
@@ -64,10 +67,31 @@ def read_runs(
     scan: Scanner = scan_in_python,
 ) -> Generator[Run | RecordError, None, None]:
     """Damage is yielded, once for each stretch, so that the caller can raise it or go on."""
-    with open(path, "rb") as file:
+    with fs.open_stream(path) as file:
         kind = compression.detect(file)
         pieces = compression.pieces(file, kind, offset)
         yield from _Reader(path, kind, pieces, offset, max_record_bytes).runs(scan)
+
+
+def read_stream(
+    stream: IO[bytes], path: str, *, max_record_bytes: int = records.MAX_RECORD_BYTES
+) -> Iterator[tuple[int, bytes]]:
+    """Yield each offset and payload of uncompressed records, and raise at the first damage.
+
+    `path` is for messages. Records that are added meanwhile are read too.
+    """
+    pieces = iter(functools.partial(stream.read, _STREAM_BYTES), b"")
+    for run in _Reader(path, "none", pieces, 0, max_record_bytes).runs(scan_in_python):
+        if isinstance(run, RecordError):
+            raise run
+        yield from run.payloads()
+
+
+def read_file(path: object) -> Iterator[bytes]:
+    """Yield the payloads of an uncompressed file, as `read_stream` does."""
+    with fs.open_stream(path) as stream:
+        for _, payload in read_stream(stream, str(path)):
+            yield payload
 
 
 class _Reader:

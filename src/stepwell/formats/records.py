@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import os
 import struct
-from collections.abc import Iterator
-from typing import IO
+from pathlib import Path
 
+from stepwell import storage
 from stepwell.errors import DataError
 from stepwell.formats.crc import masked_crc32c
 
@@ -17,7 +17,6 @@ FOOTER_BYTES = 4
 _LENGTH = struct.Struct("<Q")
 _CRC = struct.Struct("<I")
 _HEADER = struct.Struct("<QI")
-_PIECE_BYTES = 1 << 24
 
 
 class RecordError(DataError):
@@ -48,53 +47,6 @@ def length_at(data: bytes, at: int) -> int | None:
     return length if masked_crc32c(data[at : at + _LENGTH.size]) == crc else None
 
 
-def read_file(
-    path: str | os.PathLike[str], *, max_record_bytes: int = MAX_RECORD_BYTES
-) -> Iterator[bytes]:
-    """Yield the payloads of an uncompressed file."""
-    with open(path, "rb") as stream:
-        for _, payload in read_stream(stream, os.fspath(path), max_record_bytes=max_record_bytes):
-            yield payload
-
-
-def read_stream(
-    stream: IO[bytes], path: str, *, offset: int = 0, max_record_bytes: int = MAX_RECORD_BYTES
-) -> Iterator[tuple[int, bytes]]:
-    """Yield each record's offset and payload. `stream` is at `offset`; `path` is for messages."""
-
-    def error(kind: type[RecordError], problem: str) -> RecordError:
-        return kind(f"{path}: the record at offset {offset} {problem}", path, offset)
-
-    while header := _read(stream, _HEADER.size):
-        if len(header) < _HEADER.size:
-            raise error(CutRecordError, "is cut short in its header")
-        length, length_crc = _HEADER.unpack(header)
-        if masked_crc32c(header[: _LENGTH.size]) != length_crc:
-            hint = " The file may be compressed, or no TFRecord file." if offset == 0 else ""
-            raise error(RecordError, f"is damaged: its length fails its checksum.{hint}")
-        if length > max_record_bytes:
-            raise error(
-                RecordError, f"has {length} bytes, more than max_record_bytes={max_record_bytes}"
-            )
-        payload, footer = _read(stream, length), _read(stream, _CRC.size)
-        if len(payload) < length or len(footer) < _CRC.size:
-            found, whole = len(payload) + len(footer), length + _CRC.size
-            raise error(CutRecordError, f"is cut short, after {found} of {whole} bytes")
-        if _CRC.pack(masked_crc32c(payload)) != footer:
-            raise error(RecordError, "is damaged: its payload fails its checksum")
-        yield offset, payload
-        offset += _HEADER.size + length + _CRC.size
-
-
-def _read(stream: IO[bytes], size: int) -> bytes:
-    """Read in pieces, so that a false length cannot claim more memory than the file fills."""
-    pieces = []
-    while size and (piece := stream.read(min(size, _PIECE_BYTES))):
-        pieces.append(piece)
-        size -= len(piece)
-    return b"".join(pieces)
-
-
 class RecordWriter:
     """Writes a new file. A record is with the system when `write` returns, so a kill loses none.
 
@@ -103,23 +55,23 @@ class RecordWriter:
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._file = open(path, "xb", buffering=0)  # noqa: SIM115
-        self._owed = memoryview(b"")
+        self._file = storage.create(Path(path))
+        self._unwritten = memoryview(b"")
 
     def write(self, *payloads: bytes) -> None:
-        self._pay()
-        self._owed = memoryview(b"".join(map(frame, payloads)))
-        self._pay()
+        self._drain()
+        self._unwritten = memoryview(b"".join(map(frame, payloads)))
+        self._drain()
 
     def sync(self) -> None:
         """Make what was written survive a power cut."""
-        self._pay()
-        os.fsync(self._file.fileno())
+        self._drain()
+        storage.sync_file(self._file)
 
     def close(self) -> None:
         with self._file:
-            self._pay()
+            self._drain()
 
-    def _pay(self) -> None:
-        while self._owed:
-            self._owed = self._owed[self._file.write(self._owed) :]
+    def _drain(self) -> None:
+        while self._unwritten:
+            self._unwritten = self._unwritten[storage.append(self._file, self._unwritten) :]

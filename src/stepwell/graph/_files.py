@@ -10,8 +10,8 @@ from google.protobuf import text_format
 from google.protobuf.message import DecodeError
 
 from stepwell._arguments import PathLike
-from stepwell.checkpoint import _finding
-from stepwell.checkpoint._tensorflow import TensorFlowReader, prefixes
+from stepwell.checkpoint import _finding, _tensorflow
+from stepwell.checkpoint._tensorflow import TensorFlowReader
 from stepwell.errors import CheckpointError, GraphError
 from stepwell.formats.protos.graph import GraphDef, MetaGraphDef, SavedModel
 
@@ -25,8 +25,8 @@ def locate(path: PathLike) -> tuple[str, str | None]:
     path = _finding.absolute("path", path)
     folder, name = os.path.split(path)
     if name in _SAVED_MODELS and os.path.isfile(path):
-        return path, prefixes.of_saved_model(folder)
-    if prefix := prefixes.named_by(path):
+        return path, _tensorflow.of_saved_model(folder)
+    if prefix := _tensorflow.named_by(path):
         return _graph_of(prefix), prefix
     if os.path.isdir(path):
         return _in_folder(path)
@@ -82,7 +82,7 @@ def _as_meta_graph(message: Any) -> Any:
 def _in_folder(folder: str) -> tuple[str, str | None]:
     for name in _SAVED_MODELS:
         if os.path.isfile(path := os.path.join(folder, name)):
-            return path, prefixes.of_saved_model(folder)
+            return path, _tensorflow.of_saved_model(folder)
     if prefix := _newest(folder):
         return _graph_of(prefix), prefix
     if graph := _any_graph(folder):
@@ -91,7 +91,7 @@ def _in_folder(folder: str) -> tuple[str, str | None]:
 
 
 def _newest(folder: str) -> str | None:
-    return _prefix(folder) if prefixes.prefixes_in(folder) else None
+    return _prefix(folder) if _tensorflow.prefixes_in(folder) else None
 
 
 def _prefix(path: str) -> str:
@@ -102,7 +102,7 @@ def _prefix(path: str) -> str:
 
 
 def _graph_of(prefix: str) -> str:
-    if os.path.isfile(own := prefixes.stem(prefix) + ".meta"):
+    if os.path.isfile(own := _tensorflow.stem(prefix) + ".meta"):
         return own
     folder = os.path.dirname(prefix)
     if graph := _any_graph(folder, like=prefix):
@@ -121,8 +121,8 @@ def _any_graph(folder: str, like: str = "") -> str | None:
 
     def rank(path: str) -> tuple[bool, int, str]:
         prefix = path.removesuffix(".meta")
-        is_same_run = prefix.rstrip("-0123456789") == prefixes.stem(like).rstrip("-0123456789")
-        return is_same_run, prefixes.step_in_name(prefix) or 0, path
+        is_same_run = prefix.rstrip("-0123456789") == _tensorflow.stem(like).rstrip("-0123456789")
+        return is_same_run, _tensorflow.step_in_name(prefix) or 0, path
 
     for pattern in ("*.meta", ".meta", *_BARE_GRAPHS):
         paths = sorted(

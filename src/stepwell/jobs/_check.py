@@ -13,9 +13,8 @@ from torch.nn.parameter import is_lazy
 
 from stepwell._compat.modules import unwrapped
 from stepwell.checkpoint import latest_checkpoint
-from stepwell.checkpoint._run import is_checkpoint
 from stepwell.checkpoint._tensors import name_of
-from stepwell.errors import CheckpointError, StepwellError
+from stepwell.errors import StepwellError
 from stepwell.jobs._groups import group_names, group_rates
 from stepwell.jobs._record import Record
 from stepwell.jobs._run import Run
@@ -102,9 +101,7 @@ def _outlook(run: Run, directory: Path) -> Findings:
     session = run.session(directory, [run.job.checkpointer()])
     assert isinstance(session._recovery, CheckpointManager)
     try:
-        if is_checkpoint(directory) or directory.is_file():
-            raise CheckpointError(f"{directory} is one checkpoint or a file, not a run's folder.")
-        session._recovery.store._check_folder()
+        session._recovery.store.check_folder()
         if (path := latest_checkpoint(directory)) is not None:
             found["notes"] = Record(run.job, run.steps).differences(directory)
             step, state = whole_state(path)

@@ -7,13 +7,13 @@ import dataclasses
 from typing import Any
 
 from stepwell.checkpoint import _finding, _plain, _tree
-from stepwell.checkpoint._folder import Folder
+from stepwell.checkpoint._checkpoint_reader import CheckpointReader
 from stepwell.checkpoint._reader import Reader, open_reader
 from stepwell.checkpoint._retention import SESSION_MANIFEST
 from stepwell.checkpoint._tensorflow import TensorFlowReader
 from stepwell.errors import CheckpointError
 from stepwell.optim._interface import KEY
-from stepwell.porting._image import read_state
+from stepwell.porting._view import read_state
 
 Values = dict[str, Any]
 _BUFFERS = "Instances"  # the hook that holds them
@@ -86,7 +86,7 @@ def _has_averages(path: str) -> bool:
 
 def _part(path: str, section: str, name: str) -> Any:
     folder = _finding.find(path)
-    assert isinstance(folder, Folder)
+    assert isinstance(folder, CheckpointReader)
     with folder.explained():
         node = _tree.children(_tree.children(folder.tree()).get(section)).get(name)
     return node and folder.decode(node)

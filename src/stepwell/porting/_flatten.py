@@ -18,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from stepwell._arguments import integer
+from stepwell._compat.modules import detach_tables, own_buffers, own_children, own_parameters
 from stepwell._rng import state as rng
 from stepwell.checkpoint._names import suggestion
 from stepwell.porting._flow import CONVOLUTIONS, LSTMS, Call, Flow, Runs, Value
@@ -136,13 +137,11 @@ def _double(module: nn.Module) -> nn.Module:
         vars(double).update(vars(module))
     else:
         double = copy.copy(module)
-    own = vars(double)
-    for name, value in own.items():
-        if isinstance(value, dict | list | set):
-            own[name] = type(value)() if "forward" in name and "hooks" in name else copy.copy(value)
-    own["_buffers"] = {k: v if v is None else v.clone() for k, v in module._buffers.items()}
-    own["_modules"] = {k: v if v is None else _double(v) for k, v in module._modules.items()}
-    own.update(training=False, _compiled_call_impl=None)
+    detach_tables(double)
+    buffers, children = own_buffers(double), own_children(double)
+    buffers.update({name: each.clone() for name, each in buffers.items() if each is not None})
+    children.update({name: _double(each) for name, each in children.items() if each is not None})
+    vars(double)["training"] = False
     return double
 
 
@@ -211,7 +210,9 @@ class _Watcher(TorchFunctionMode):
         self._owners = {
             id(tensor): (name, layer)
             for name, layer in reversed(list(double.named_modules()))
-            for tensor in itertools.chain(layer._parameters.values(), layer._buffers.values())
+            for tensor in itertools.chain(
+                own_parameters(layer).values(), own_buffers(layer).values()
+            )
             if tensor is not None
         }
 

@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from stepwell.checkpoint._modules import unwrapped
+from stepwell._compat.modules import unwrapped
 from stepwell.porting._flatten import Flattening, find_flattening
 from stepwell.porting._flow import CONVOLUTIONS, Runs
 

@@ -9,10 +9,9 @@ from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.parameter import is_lazy
 
-from stepwell.checkpoint._modules import unwrapped
+from stepwell._compat.modules import RunningNorm, unwrapped
 from stepwell.porting._flatten import Flattening, Stated, find_flattening
 from stepwell.porting._flow import CONVOLUTIONS, Runs
 from stepwell.porting._layouts import (
@@ -32,7 +31,7 @@ _NORM = dict(weight="gamma", bias="beta", running_mean="moving_mean", running_va
 _KINDS: list[tuple[Any, str, dict[str, str]]] = [
     (nn.Linear, "dense", _WEIGHTED),
     (CONVOLUTIONS, "convolution", _WEIGHTED),
-    ((_NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm), "norm", _NORM),
+    ((RunningNorm, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm), "norm", _NORM),
     (EMBEDDINGS, "embedding", {"weight": "embeddings"}),
     (nn.PReLU, "prelu", {"weight": "alpha"}),
 ]

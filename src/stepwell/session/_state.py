@@ -13,6 +13,7 @@ from torch.nn import Module
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
+from stepwell._compat.dtensor import is_distributed, local_tensor
 from stepwell._rng import state as rng
 from stepwell.checkpoint import _modules, _shards
 from stepwell.errors import CheckpointError
@@ -73,7 +74,7 @@ class RunState:
             if any(map(is_lazy, model.parameters())):  # optimizers need its shapes
                 _modules.load_module(model, saved["models"][name])
         weights = (param for model in self._models.values() for param in model.parameters())
-        is_sharded = any(map(_shards.is_distributed, weights))
+        is_sharded = any(map(is_distributed, weights))
         # Those that may still refuse their state go first, and the weights last.
         for part, objects in [
             ("state", self.others),
@@ -164,7 +165,7 @@ def _placed(saved: Any, owner: Any, is_sharded: bool) -> Any:
         return _shards.placed(saved, owner.state_dict() if may_be_split else None)
     numbers = [number for group in saved.get("param_groups", ()) for number in group["params"]]
     params = dict(zip(numbers, parameters(owner), strict=False))
-    if not any(map(_shards.is_distributed, params.values())):
+    if not any(map(is_distributed, params.values())):
         return _shards.placed(saved)
     saved = dict(saved)
     saved["state"] = {
@@ -194,7 +195,7 @@ def _checked_others(others: Mapping[str, Any] | None) -> dict[str, Any]:
 def _raw_weights(optimizers: Iterable[Optimizer]) -> Iterator[None]:
     """Inside `optimizer.averaged()`, show the weights that training will go on from."""
     raw = [
-        (_shards.local(param), _shards.local(weights))
+        (local_tensor(param), local_tensor(weights))
         for param, weights in raw_weights_of(optimizers).items()
     ]
     averages = [(param, param.data) for param, _ in raw]

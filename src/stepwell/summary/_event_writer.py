@@ -1,19 +1,20 @@
 from __future__ import annotations
 
+import contextlib
 import numbers
 import os
 import threading
 import time
 from typing import Any, Self
 
+from stepwell import _filesystem as fs
 from stepwell._arguments import integer
 from stepwell.errors import StepwellError
-from stepwell.formats.protos.event import Event, SessionLog
+from stepwell.formats.protos.event import Event
 from stepwell.formats.protos.summary import DataClass
 from stepwell.formats.protos.tensor import DataType
 from stepwell.formats.records import RecordWriter
-from stepwell.storage import local_path
-from stepwell.summary._files import new_file, set_aside
+from stepwell.summary import _files
 from stepwell.summary._histogram import histogram_of
 from stepwell.summary._writer import Writer
 
@@ -27,12 +28,13 @@ class EventWriter(Writer):
     _suffix = ""  # of the file's name
 
     def __init__(self, directory: str | os.PathLike[str]) -> None:
-        self._directory = local_path("directory", directory or ".")
+        self._directory = fs.location("directory", directory or ".")
         self._lock = threading.Lock()
         self._file: RecordWriter | None = None
         self._closed = False
         self._start: int | None = None  # the step of the last rewind
-        self._present: set[str] = set()  # the tags that older files have for the step before it
+        # The tags that older files have for the step before it. None if that rewind failed.
+        self._present: set[str] | None = None
 
     def scalar(self, name: str, value: Any, step: int) -> None:
         """Record a number or a one-element tensor, in float32 as TensorBoard keeps it."""
@@ -61,11 +63,11 @@ class EventWriter(Writer):
         step = integer("step", step)
         with self._lock:
             self._check_open()
-            self._start, self._present = step, set()
+            self._start, self._present = step, None
             try:
                 self._close_file()
             finally:
-                self._present = set_aside(self._directory, step)
+                self._present = _files.remove_undone(self._directory, step)
             self._opened()
 
     def flush(self) -> None:
@@ -90,7 +92,8 @@ class EventWriter(Writer):
             raise TypeError(f"name must be a string that is not empty, got {name!r}")
         if type(step) is not int or step < 0:
             step = integer("step", step)
-        if name in self._present and step + 1 == self._start:
+        name = as_unicode(name)
+        if step + 1 == self._start and name in (self._present or ()):
             return
         event = Event(wall_time=time.time(), step=step)
         event.summary.value.add(tag=name, **content)
@@ -103,13 +106,16 @@ class EventWriter(Writer):
 
     def _opened(self) -> RecordWriter:
         if self._file is None:
-            head = [_encoded(file_version="brain.Event:2", source_metadata=dict(writer="stepwell"))]
-            if self._start is not None:
-                # Twice, since one of TensorBoard's readers passes over the first that it meets.
-                head += 2 * [_encoded(step=self._start, session_log=dict(status=SessionLog.START))]
-            self._file = new_file(self._directory, self._suffix)
-            self._file.write(*head)
+            self._file = self._new_file()
+            self._file.write(*_files.head(self._start, self._present))
         return self._file
+
+    def _new_file(self) -> RecordWriter:
+        fs.of(self._directory).ensure_folder(self._directory)
+        names = _files.new_names(self._directory, self._suffix)
+        while True:
+            with contextlib.suppress(FileExistsError):  # another writer was quicker
+                return RecordWriter(self._directory / next(names))
 
     def _close_file(self) -> None:
         file, self._file = self._file, None
@@ -130,6 +136,6 @@ def scalar_of(name: str, value: Any) -> float:
     return float(value)
 
 
-def _encoded(**fields: Any) -> bytes:
-    encoded: bytes = Event(wall_time=time.time(), **fields).SerializeToString()
-    return encoded
+def as_unicode(text: str) -> str:
+    """`text` as a proto can hold it: a byte of a file's name that was not UTF-8 is spelt out."""
+    return text if text.isascii() else text.encode(errors="backslashreplace").decode()

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import math
 import os
+import posixpath
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from stepwell import _filesystem as fs
+from stepwell._arguments import as_text
+from stepwell._filesystem import Location
 from stepwell.errors import DataError
 from stepwell.formats import events
 from stepwell.formats.protos.event import SessionLog
 from stepwell.formats.records import MAX_RECORD_BYTES, CutRecordError, RecordError
-from stepwell.storage import local_path
 
 
 class Scalar(NamedTuple):
@@ -29,8 +33,7 @@ def summary_iterator(
     path: str | os.PathLike[str], *, max_record_bytes: int = MAX_RECORD_BYTES
 ) -> Iterator[Any]:
     """Yield each Event proto of one file. A cut or a fault raises DataError when it is reached."""
-    local_path("path", os.fsdecode(path) or ".")
-    file = Path(os.fsdecode(path)).expanduser()
+    file = _given(path)
     if file.is_dir():
         found = [str(each) for each in event_files(file)[:3]]
         raise DataError(
@@ -45,37 +48,37 @@ def read_scalars(path: str | os.PathLike[str]) -> list[Scalar]:
     Values that a restart undid are left out. A file that is cut or damaged part of the way gives
     a warning, and its values up to there. `pandas.DataFrame` takes the result as it is.
     """
-    local_path("path", path or ".")
-    root = Path(path).expanduser()
-    runs: dict[str, list[Scalar]] = {}
+    root = _given(path)
+    runs: dict[str, list[Scalar | int]] = {}  # a number is the step at which training restarted
     kinds: dict[str, dict[str, str]] = {}
     if not (files := event_files(root)):
         raise DataError(f"{root} holds no event file: no name in it contains 'tfevents'")
     for file in files:
-        run = "." if file == root else file.parent.relative_to(root).as_posix()
+        run = "." if file == root else posixpath.dirname(_below(root, file)) or "."
         rows, known = runs.setdefault(run, []), kinds.setdefault(run, {})
         for event in readable_events(file, alone=file == root):
             if event.session_log.status == SessionLog.START:
-                rows[:] = [row for row in rows if row.step < event.step]
+                rows.append(event.step)
             for value in event.summary.value:
                 is_scalar = events.kind_of(value, known) == "scalars"
                 if is_scalar and (number := events.number_of(value)) is not None:
                     rows.append(Scalar(run, value.tag, event.step, number, event.wall_time))
-    return [row for rows in runs.values() for row in rows]
+    return [row for rows in runs.values() for row in _not_undone(rows)]
 
 
-def event_files(path: Path) -> list[Path]:
-    """In the order of their names, which begin with the time when they were made."""
+def event_files(path: Location) -> list[Location]:
+    """The event files at or below `path`, by name, which begins with the time of their making."""
     if not path.exists():
         raise FileNotFoundError(f"There are no event files at {path}: it does not exist")
     if not path.is_dir():
         return [path]
+    found = (name.split("/") for name in fs.of(path).files_in(path, recursive=True))
     # A name that begins with a dot is a copy's leftover, such as macOS's "._" files.
-    found = (each for each in path.rglob("*tfevents*") if not each.name.startswith("."))
-    return sorted(filter(Path.is_file, found), key=lambda each: (each.parent.parts, each.name))
+    own = [(folders, name) for *folders, name in found if "tfevents" in name and name[0] != "."]
+    return [path / "/".join([*folders, name]) for folders, name in sorted(own)]
 
 
-def readable_events(file: Path, *, alone: bool) -> Iterator[Any]:
+def readable_events(file: Location, *, alone: bool) -> Iterator[Any]:
     """The events up to a fault. A file that was named `alone` must at least begin well."""
     try:
         yield from events.read_events(file)
@@ -83,3 +86,24 @@ def readable_events(file: Path, *, alone: bool) -> Iterator[Any]:
         if alone and not error.offset and not isinstance(error, CutRecordError):
             raise
         warnings.warn(f"{error}. The events before it were read.", stacklevel=3)
+
+
+def _given(path: object) -> Location:
+    """The argument `path`. A relative one stays so, for messages."""
+    text = as_text("path", path) or "."
+    found = fs.location("path", text)
+    return found if os.path.isabs(text) else Path(text)
+
+
+def _below(root: Location, file: Location) -> str:
+    return file.relative_to(root).as_posix()
+
+
+def _not_undone(rows: list[Scalar | int]) -> list[Scalar]:
+    kept, restart = [], math.inf
+    for row in reversed(rows):
+        if isinstance(row, int):
+            restart = min(restart, row)
+        elif row.step < restart:
+            kept.append(row)
+    return kept[::-1]

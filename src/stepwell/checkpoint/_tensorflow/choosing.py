@@ -7,6 +7,7 @@ import warnings
 from collections import deque
 from collections.abc import Hashable
 
+from stepwell import _filesystem as fs
 from stepwell.checkpoint._tensorflow import prefixes, state
 from stepwell.checkpoint._tensorflow.reader import TensorFlowReader
 from stepwell.errors import CheckpointError
@@ -36,7 +37,7 @@ def first_sound(
     errors: dict[str, DamagedFileError] = {}
     while True:
         found = state.candidates(path)
-        versions = ((prefix, version(prefix)) for prefix in found)
+        versions = ((prefix, version_of(prefix)) for prefix in found)
         prefix, files = next((each for each in versions if each[1] not in damaged), (None, ()))
         if prefix is None or files == unless:
             break
@@ -50,7 +51,7 @@ def first_sound(
                     _verified.append(files)
             return reader
         except CheckpointError as error:
-            if version(prefix) != files or prefix not in state.candidates(path):
+            if version_of(prefix) != files or prefix not in state.candidates(path):
                 continue  # pruned or replaced just now
             is_alone = len(found) == 1 and tolerated is None and above is None
             if not isinstance(error, DamagedFileError) or is_alone:
@@ -66,13 +67,13 @@ def first_sound(
     return None
 
 
-def version(prefix: str) -> tuple[tuple[str, int, int, int], ...]:
+def version_of(prefix: str) -> tuple[tuple[str, int, Hashable], ...]:
     """Something that differs whenever one of the checkpoint's files has changed."""
     files = []
     for path in [*(prefixes.index_files(prefix) or [prefix]), *prefixes.data_files(prefix)]:
         try:
-            info = os.stat(path)
+            info = fs.info_of(path)
         except OSError:
             continue  # its reader will say what is wrong
-        files.append((path, info.st_size, info.st_ino, info.st_ctime_ns))
+        files.append((path, info.size, info.version))
     return tuple(files)

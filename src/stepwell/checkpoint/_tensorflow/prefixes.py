@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import fnmatch
 import os
 import re
+from collections.abc import Iterator
 
+from stepwell import _filesystem as fs
 from stepwell._arguments import PathLike, as_text
 from stepwell.errors import CheckpointError
 from stepwell.formats.checkpoints.files import DamagedFileError
@@ -16,7 +19,8 @@ _DATA = re.compile(r"\.data-[0-9]{5,}-of-[0-9]{5,}")
 _MEMBER = re.compile(rf"(.*)(?:\.index|\.meta|{_DATA.pattern})", re.DOTALL)
 _SHARD = re.compile(r"(.*)-([0-9]{5}|\?{5})-of-([0-9]{5})", re.DOTALL)
 _STEP = re.compile(r"-([0-9]{1,18})(?:\.ckpt)?\Z")
-_NEVER_V1 = re.compile(r"^\.stepwell-|\.tempstate[0-9]+")  # a lock, or a write that is unfinished
+# A lock, a write that is unfinished, or one of a run's many event files.
+_NEVER_V1 = re.compile(r"^\.stepwell-|\.tempstate[0-9]+|^events\.out\.")
 _SAVED_MODEL = ("saved_model.pb", "saved_model.pbtxt")
 
 
@@ -27,9 +31,9 @@ def exists(prefix: PathLike) -> bool:
 
 def index_files(prefix: str) -> list[str]:
     """The files that make the checkpoint exist: the index of V2, or else the tables of V1."""
-    if os.path.isfile(prefix + ".index"):
+    if fs.is_file(prefix + ".index"):
         return [prefix + ".index"]
-    if os.path.isfile(prefix):
+    if fs.is_file(prefix):
         return [prefix] if is_v1(prefix) else []
     folder, base = os.path.split(prefix)
     if (shard := _SHARD.fullmatch(base)) and shard[2] == ANY_SHARD:
@@ -76,19 +80,19 @@ def step_in_name(prefix: str) -> int | None:
 
 def named_by(path: str) -> str | None:
     """The prefix that `path` is, or is a file of. None for a folder."""
-    if os.path.isfile(path + ".index"):
+    if fs.is_file(path + ".index"):
         return path
-    if os.path.isdir(path):
+    if fs.is_dir(path):
         return None
     if os.path.basename(path) in _SAVED_MODEL:
         return of_saved_model(os.path.dirname(path))
     member = _MEMBER.fullmatch(path)
     for prefix in [member[1], path] if member else [path]:
-        whole = _with_any_shard(prefix) if os.path.isfile(prefix) else prefix
+        whole = _with_any_shard(prefix) if fs.is_file(prefix) else prefix
         if index_files(whole):
             return whole
         folder, base = os.path.split(prefix)
-        for name in names_in(folder) if os.path.isdir(folder or ".") else []:
+        for name in names_in(folder) if fs.is_dir(folder or ".") else []:
             is_shard = name != base and stem(name) == base
             if is_shard and is_v1(shard := os.path.join(folder, name)):
                 return _with_any_shard(shard)
@@ -97,7 +101,7 @@ def named_by(path: str) -> str | None:
 
 def of_saved_model(folder: str) -> str | None:
     prefix = os.path.join(folder, "variables", "variables")
-    return prefix if os.path.isfile(prefix + ".index") else None
+    return prefix if fs.is_file(prefix + ".index") else None
 
 
 def prefixes_in(folder: PathLike) -> list[tuple[int, str]]:
@@ -107,29 +111,33 @@ def prefixes_in(folder: PathLike) -> list[tuple[int, str]]:
     """
     folder = as_text("folder", folder)
     times = {}
-    for name in names_in(folder):
+    for name, info in files_in(folder).items():
         path = os.path.join(folder, name)
-        if name.endswith(".index") and os.path.isfile(path):
+        if name.endswith(".index"):
             prefix = path.removesuffix(".index")
-            if not is_table(path) and not data_files(prefix):
-                continue  # another program's index, and not a damaged one of ours
+            # Another program's index is left out, but not a damaged one of ours.
+            if is_table(path) or data_files(prefix):
+                times[prefix] = info.modified
         elif is_v1(path):
-            prefix = _with_any_shard(path)
-        else:
-            continue
-        try:
-            times[prefix] = os.stat(path).st_mtime_ns
-        except FileNotFoundError:
-            continue  # pruned just now
+            times[_with_any_shard(path)] = info.modified
     steps = {prefix: -1 if (step := step_in_name(prefix)) is None else step for prefix in times}
     return [(steps[p], p) for p in sorted(times, key=lambda p: (steps[p], times[p], p))]
 
 
 def names_in(folder: str) -> list[str]:
+    with _explained(folder):
+        return fs.names_in(folder)
+
+
+def files_in(folder: str) -> dict[str, fs.Info]:
+    with _explained(folder):
+        return fs.of(folder).files_in(folder)
+
+
+@contextlib.contextmanager
+def _explained(folder: str) -> Iterator[None]:
     try:
-        return sorted(os.listdir(folder or "."))
-    except (FileNotFoundError, NotADirectoryError):
-        return []
+        yield
     except OSError as error:
         raise CheckpointError(f"The folder {folder} could not be read: {error}") from error
 
@@ -137,7 +145,7 @@ def names_in(folder: str) -> list[str]:
 def is_v1(path: str) -> bool:
     name = os.path.basename(path)
     is_other = _MEMBER.fullmatch(name) or _NEVER_V1.search(name)
-    return not is_other and os.path.isfile(path) and is_table(path)
+    return not is_other and fs.is_file(path) and is_table(path)
 
 
 def _with_any_shard(path: str) -> str:

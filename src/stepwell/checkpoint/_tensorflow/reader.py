@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import os
 import re
 import weakref
 from collections.abc import Mapping
@@ -12,6 +11,7 @@ from typing import Any
 import torch
 from numpy.typing import NDArray
 
+from stepwell import _filesystem as fs
 from stepwell._arguments import PathLike, as_text, flag
 from stepwell.checkpoint._names import no_such_variable
 from stepwell.checkpoint._tensorflow import prefixes
@@ -119,7 +119,7 @@ def _open(prefix: str) -> Bundle | SliceTables:
     paths = prefixes.index_files(prefix)
     if paths == [prefix + ".index"]:
         return Bundle(prefix)
-    if paths or os.path.isfile(prefix):  # if it is no table, reading it says so
+    if paths or fs.is_file(prefix):  # if it is no table, reading it says so
         prefixes.require_all_shards(prefix, paths)
         return SliceTables(paths or [prefix])
     if held := _held.get(prefix):

@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from stepwell import storage
+from stepwell import _filesystem as fs
 from stepwell._arguments import PathLike, as_text
 from stepwell.checkpoint._tensorflow import prefixes
 from stepwell.errors import CheckpointError
@@ -22,7 +22,7 @@ from stepwell.formats.checkpoints import state as state_file
 from stepwell.formats.checkpoints.files import DamagedFileError
 from stepwell.formats.protos.saver import CheckpointState
 
-NAME = "checkpoint"
+STATE_FILE = "checkpoint"
 
 
 def find_prefix(path: PathLike) -> str | None:
@@ -39,14 +39,14 @@ def candidates(path: str) -> list[str]:
     if prefix := prefixes.named_by(path):
         return [prefix]
     folder, name = os.path.split(path)
-    if name == NAME and os.path.isfile(path):
+    if name == STATE_FILE and fs.is_file(path):
         path = folder
-    elif not os.path.isdir(path):
+    elif not fs.is_dir(path):
         return []
     return newest_first(path) or list(filter(None, [prefixes.of_saved_model(path)]))
 
 
-def newest_first(folder: str, name: str = NAME, *, unlisted: bool = True) -> list[str]:
+def newest_first(folder: str, name: str = STATE_FILE, *, unlisted: bool = True) -> list[str]:
     """A folder's checkpoints: the one that the state file names, then all others by step.
 
     Without `unlisted`, the others are those in the state file's list, from its end.
@@ -61,7 +61,7 @@ def newest_first(folder: str, name: str = NAME, *, unlisted: bool = True) -> lis
     latest = [prefixes.named_by(path) or path] if path else []
     listed = state.all_model_checkpoint_paths[::-1] if state else []
     by_step = [prefix for _, prefix in reversed(prefixes.prefixes_in(folder))] if unlisted else []
-    present = {*by_step, *filter(os.path.isfile, latest)}  # a V1 file counts even if it is cut
+    present = {*by_step, *filter(fs.is_file, latest)}  # a V1 file counts even if it is cut
     named = dict.fromkeys([*latest, *by_step, *listed])
     found = [prefix for prefix in named if prefix in present or prefixes.index_files(prefix)]
     if latest and found and found[0] != latest[0]:
@@ -69,7 +69,7 @@ def newest_first(folder: str, name: str = NAME, *, unlisted: bool = True) -> lis
     return found
 
 
-def read_state(folder: PathLike, name: str = NAME) -> Any:
+def read_state(folder: PathLike, name: str = STATE_FILE) -> Any:
     """The folder's CheckpointState, or None if it has no state file.
 
     Each path in it is `folder` joined with a name, and may name a checkpoint that is gone.
@@ -77,7 +77,7 @@ def read_state(folder: PathLike, name: str = NAME) -> Any:
     """
     folder = as_text("folder", folder)
     path = os.path.join(folder, name)
-    if not os.path.isfile(path):
+    if not fs.is_file(path):
         return None
     state = state_file.read(path)
     if not state.model_checkpoint_path:
@@ -95,7 +95,7 @@ def write_state(
     latest: PathLike,
     all_paths: Sequence[PathLike] = (),
     *,
-    name: str = NAME,
+    name: str = STATE_FILE,
     timestamps: Sequence[float] | None = None,
     last_preserved: float | None = None,
     relative: bool = True,
@@ -117,7 +117,7 @@ def write_state(
             f"The save path {latest} conflicts with the path used for the checkpoint state. "
             "Use another save path."
         )
-    storage.replace_file(Path(target).absolute(), state_file.encode(state))
+    fs.of(target).replace_file(target, [state_file.encode(state)])
 
 
 def new_state(

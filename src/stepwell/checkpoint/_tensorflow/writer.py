@@ -15,6 +15,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from stepwell import _filesystem as fs
 from stepwell import storage
 from stepwell._arguments import PathLike, as_text
 from stepwell.checkpoint import _tensors
@@ -36,22 +37,22 @@ def write_checkpoint(prefix: PathLike, values: Mapping[str, Tensor | NDArray[Any
     To promise that, replacing a checkpoint with another writes the data twice. Two processes must
     not write one prefix at the same time.
     """
-    storage.local_path("prefix", prefix := as_text("prefix", prefix))
+    fs.location("prefix", prefix := as_text("prefix", prefix))
     if not isinstance(values, Mapping):
         raise TypeError(f"values must map names to tensors, got a {type(values).__name__}")
     for name in values:
         if not isinstance(name, str) or not name or name[0] == "\0":
             error = ValueError if isinstance(name, str) else TypeError
             raise error(f"A variable's name must be a string that is not empty, got {name!r}")
-    storage.ensure_folder(_folder(prefix))
+    fs.of(prefix).ensure_folder(_folder(prefix))
     _remove_all(_temporaries(prefix))  # of a write that was killed
-    before = prefixes.data_files(prefix) if os.path.isfile(prefix + ".index") else []
+    before = prefixes.data_files(prefix) if fs.is_file(prefix + ".index") else []
     try:
         _write(prefix, values)
     except BaseException:
         with contextlib.suppress(OSError, CheckpointError):
             _remove_all(_temporaries(prefix))
-            storage.sync_folder(_folder(prefix))  # or a power cut could bring another index back
+            _sync_folder(prefix)  # or a power cut could bring another index back
             _remove_all(_unused_data(prefix, spared=before))
         raise
     _remove_all(set(prefixes.data_files(prefix)) - set(_data_file(prefix, 1)))
@@ -68,20 +69,20 @@ def remove_checkpoint(
     first: list[str] = []
     then: list[PathLike] = [f"{prefixes.stem(prefix)}.{meta_suffix}"]
     if version != 1:
-        first += filter(os.path.isfile, [prefix + ".index"])
+        first += filter(fs.is_file, [prefix + ".index"])
         then += [*prefixes.data_files(prefix), *_temporaries(prefix)]
     if version != 2:
         # No other pattern is expanded, and no other file is taken: a state file may name anything.
         first += [prefix] if prefixes.is_v1(prefix) else prefixes.shard_files(prefix)
     if first:
         _remove_all(first)
-        storage.sync_folder(_folder(prefix))
+        _sync_folder(prefix)
     _remove_all(then)
 
 
 def remove_unfinished(folder: PathLike) -> None:
     """Remove the temporary files of writes that were killed. For the folder's only writer."""
-    _remove_all(Path(folder).glob(f"{storage.TEMPORARY}{_KIND}-*"))
+    _remove_all(_drafts(as_text("folder", folder), _KIND))
 
 
 def _write(prefix: str, values: Mapping[str, Any]) -> None:
@@ -93,12 +94,12 @@ def _write(prefix: str, values: Mapping[str, Any]) -> None:
     # An index does not name its data file, but only a number of shards. So while the old index
     # may be using the name that we need, one that counts two shards must stand in. An index that
     # is the same as the new one fits both data files.
-    if os.path.isfile(index_path) and os.path.isfile(data_path) and not _holds(index_path, index):
+    if fs.is_file(index_path) and fs.is_file(data_path) and not _holds(index_path, index):
         if _shards(prefix) in (1, None):
             _commit(_written(prefix, _chunks(data)), bundle.data_path(prefix, 0, 2))
             _commit(_written(prefix, [builder.index(shards=2)]), index_path)
         else:
-            storage.sync_folder(_folder(prefix))  # its writer may have been killed before that
+            _sync_folder(prefix)  # its writer may have been killed before that
     _commit(data, data_path)
     _commit(_written(prefix, [index]), index_path)
 
@@ -142,14 +143,17 @@ def _dtype(name: str, dtype: str) -> dtypes.Dtype:
 
 
 def _written(prefix: str, pieces: Iterable[bytes | memoryview]) -> Path:
-    path = storage.temporary_in(_folder(prefix), _kind(prefix))
+    path = fs.of(prefix).draft_in(_folder(prefix), _kind(prefix))
     storage.write_file(path, pieces)
     return path
 
 
-def _commit(temporary: Path, target: str) -> None:
-    storage.rename(temporary, Path(target).absolute())
-    storage.sync_folder(temporary.parent)
+def _commit(draft: Path, target: str) -> None:
+    fs.of(target).publish(draft, target)
+
+
+def _sync_folder(prefix: str) -> None:
+    fs.of(prefix).sync_folder(_folder(prefix))
 
 
 def _chunks(path: Path) -> Iterator[bytes]:
@@ -158,7 +162,7 @@ def _chunks(path: Path) -> Iterator[bytes]:
 
 
 def _holds(path: str, contents: bytes) -> bool:
-    return os.path.getsize(path) == len(contents) and Path(path).read_bytes() == contents
+    return fs.size_of(path) == len(contents) and fs.read_bytes(path) == contents
 
 
 def _shards(prefix: str) -> int | None:
@@ -170,7 +174,7 @@ def _shards(prefix: str) -> int | None:
 
 def _unused_data(prefix: str, spared: list[str]) -> set[str]:
     """The data files that a failed write has added, and that the index does not count on."""
-    has_index = os.path.isfile(prefix + ".index")
+    has_index = fs.is_file(prefix + ".index")
     used = _data_file(prefix, bundle.Bundle(prefix).shards) if has_index else []
     return {*_data_file(prefix, 1), *_data_file(prefix, 2)} - {*used, *spared}
 
@@ -181,8 +185,8 @@ def _data_file(prefix: str, shards: int) -> list[str]:
     return [path for path in prefixes.data_files(prefix) if os.path.basename(path) == name]
 
 
-def _folder(prefix: str) -> Path:
-    return Path(prefix + ".index").absolute().parent
+def _folder(prefix: str) -> str:
+    return os.path.dirname(prefix) or "."
 
 
 def _kind(prefix: str) -> str:
@@ -190,10 +194,15 @@ def _kind(prefix: str) -> str:
 
 
 def _temporaries(prefix: str) -> list[Path]:
-    return list(_folder(prefix).glob(f"{storage.TEMPORARY}{_kind(prefix)}-*"))
+    return _drafts(_folder(prefix), _kind(prefix))
+
+
+def _drafts(folder: str, kind: str) -> list[Path]:
+    """The drafts of a `kind` for `folder`. They are on a local disk, wherever the folder is."""
+    return list(fs.of(folder).draft_in(folder, kind).parent.glob(f"{storage.TEMPORARY}{kind}-*"))
 
 
 def _remove_all(paths: Iterable[PathLike]) -> None:
-    for path in sorted(Path(each).absolute() for each in paths):
-        if path.is_file() or path.is_symlink():
-            storage.remove(path)
+    for path in sorted(map(str, paths)):
+        if fs.is_file(path) or os.path.islink(path):
+            fs.of(path).remove(path)

@@ -1,6 +1,6 @@
 """One save by all ranks, as their writing threads carry it out.
 
-The chief makes a temporary folder and names it. Each rank writes and syncs its files there, and
+The chief begins a transaction and names its folder. Each rank writes and syncs its files there, and
 reports them. The chief commits once it has every report, and tells the outcome. The folder and the
 keys are new for each attempt, so nothing that a dead one left can be taken for a part of this one.
 """
@@ -12,12 +12,12 @@ import json
 import math
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
-from torch._C._distributed_c10d import PrefixStore
+import torch.distributed as dist
 
-from stepwell import storage
+from stepwell import _filesystem as fs
+from stepwell._filesystem import Location
 from stepwell.checkpoint import _manifest, _writer
 from stepwell.checkpoint._manifest import File, Manifest
 from stepwell.checkpoint._snapshot import Snapshot
@@ -33,7 +33,8 @@ _PROMPT_SECONDS = 0.25  # after which a wait asks whether the others are still t
 class JointSave:
     def __init__(self, team: Team, store: Any, name: str, step: int) -> None:
         """`name` is the same on all ranks. `store` is a clone of the default, for this alone."""
-        self._team, self._store = team, PrefixStore(f"{team.prefix}/{name}", store)
+        self._team = team
+        self._store = dist.PrefixStore(f"{team.prefix}/{name}", store)  # type: ignore[attr-defined]
         self._reports = store
         self._ended: dict[int, str] = {}  # words on the ranks that are known to have gone
         self._what = f"the save of step {step}"
@@ -63,9 +64,9 @@ class JointSave:
             else:
                 self._set(f"report/{self._team.rank}", self._failure(error))
 
-    def lead(self, path: Path, snapshot: Snapshot, manifest: Manifest) -> None:
+    def lead(self, directory: Location, snapshot: Snapshot, manifest: Manifest) -> Location:
         try:
-            _writer.commit_with(path, lambda folder: self._fill(folder, snapshot), manifest)
+            path = _writer.commit(directory, manifest, lambda folder: self._fill(folder, snapshot))
         except BaseException as error:
             self.withdraw(error)
             self._see_off()
@@ -73,14 +74,15 @@ class JointSave:
         with contextlib.suppress(RuntimeError):  # it is saved, even if nobody can be told
             self._tell_outcome({"name": path.name})
         self._see_off()
+        return path
 
-    def follow(self, directory: Path, snapshot: Snapshot) -> Path:
+    def follow(self, directory: Location, snapshot: Snapshot) -> Location:
         begun = self._from_chief("begun", self._team.timeout)
         if "error" in begun:
             raise ClusterError(begun["error"])
         try:
-            report = _write(directory / begun["name"], snapshot)
-            storage.sync_folder(directory / begun["name"])  # the chief may be on another machine
+            report = _write(folder := directory / begun["name"], snapshot)
+            fs.of(folder).sync_folder(folder)  # the chief may be on another machine
         except BaseException as error:
             if not self._has("outcome"):  # else the chief has given up, and removed the folder
                 self.withdraw(error)
@@ -95,7 +97,7 @@ class JointSave:
             raise ClusterError(outcome["error"])
         return directory / str(outcome["name"])
 
-    def _fill(self, folder: Path, snapshot: Snapshot) -> dict[str, File]:
+    def _fill(self, folder: Location, snapshot: Snapshot) -> dict[str, File]:
         self._set("begun", {"name": folder.name})
         others = range(1, self._team.size)
         try:
@@ -198,7 +200,7 @@ def named(ranks: Iterable[int]) -> str:
     return f"rank{'s' * (len(numbers) > 1)} {', '.join(numbers[:10])}{more}"
 
 
-def _write(folder: Path, snapshot: Snapshot) -> dict[str, Any]:
+def _write(folder: Location, snapshot: Snapshot) -> dict[str, Any]:
     files = _writer.write_files(folder, snapshot)
     described = {name: (file.format, file.parts) for name, file in files.items()}
     return {"files": described, "shards": snapshot.shards}

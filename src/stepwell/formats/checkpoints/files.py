@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import stat
-import threading
 import weakref
 from typing import Any
 
@@ -13,11 +11,11 @@ import numpy as np
 from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 
+from stepwell import _filesystem as fs
 from stepwell.errors import CheckpointError
 
 # All else that is allocated is in proportion to the size of the files.
 LIMITS = {"STEPWELL_MAX_INDEX_BYTES": 256 << 20, "STEPWELL_MAX_STATE_BYTES": 16 << 20}
-_OPENING = os.O_RDONLY | getattr(os, "O_BINARY", 0) | getattr(os, "O_NONBLOCK", 0)
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -35,33 +33,28 @@ def limit(name: str) -> int:
 
 
 class InputFile:
-    """Stays open while it is referred to, and so outlives a pruning. Threads may share it."""
+    """A file that stays open while it is referred to, and so outlives a pruning."""
 
     def __init__(self, path: str) -> None:
         self.path = path
         try:
-            self._descriptor = os.open(path, _OPENING)
+            self._file = fs.of(path).open(path)
         except FileNotFoundError:
             raise DamagedFileError(f"{path} is missing.") from None
+        except fs.NotAFileError:
+            raise DamagedFileError(f"{path} is not an ordinary file.") from None
         except OSError as error:
             raise CheckpointError(f"{path} could not be read: {error}") from error
-        weakref.finalize(self, os.close, self._descriptor)
-        self._status = os.fstat(self._descriptor)
-        if not stat.S_ISREG(self._status.st_mode):
-            raise DamagedFileError(f"{path} is not an ordinary file.")
-        self.size = self._status.st_size
-        self._position = threading.Lock()
+        weakref.finalize(self, self._file.close)
+        self.size = self._file.info.size
 
     def was_replaced(self) -> bool:
-        try:
-            return not os.path.samestat(self._status, os.stat(self.path))
-        except OSError:
-            return False
+        return self._file.was_replaced()
 
     def damaged(self, offset: int, reason: str) -> DamagedFileError:
         start = memoryview(bytearray(len(_LFS_POINTER)))
         with contextlib.suppress(OSError):
-            self._read_some(start, 0)
+            self._file.read_at(0, start)
         if start == _LFS_POINTER:
             reason = "it is only a pointer of Git LFS; fetch the file with `git lfs pull`"
         return DamagedFileError(f"{self.path} is damaged at offset {offset}: {reason}.")
@@ -86,7 +79,7 @@ class InputFile:
         rest = target.data
         while rest:
             try:
-                count = self._read_some(rest, offset)
+                count = self._file.read_at(offset, rest)
             except OSError as error:
                 raise CheckpointError(
                     f"{self.path} could not be read at offset {offset}: {error}"
@@ -108,10 +101,3 @@ class InputFile:
                 f"{self.path} asks at offset {offset} for a reader of version "
                 f"{max(version.min_consumer, 2)}, and this one is of version 1. Upgrade stepwell."
             )
-
-    def _read_some(self, target: memoryview, offset: int) -> int:
-        if hasattr(os, "preadv"):
-            return os.preadv(self._descriptor, [target[: 1 << 30]], offset)
-        with self._position, open(self._descriptor, "rb", buffering=0, closefd=False) as file:
-            file.seek(offset)
-            return file.readinto(target) or 0

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from stepwell._arguments import choice, flag
 from stepwell.checkpoint import _run
+from stepwell.checkpoint._parts import Format, Writers
 from stepwell.checkpoint._store import Store
 from stepwell.hook import PeriodicHook, timer_of
 from stepwell.session._hook_context import context_of
@@ -105,18 +106,15 @@ class Checkpointer(PeriodicHook):
         return self._best is not None and self._best.metric in names
 
     def _store_for(self, session: Session, folder: Path, ranks: int) -> Store:
-        found = any(folder.glob("model.ckpt-*.*")) or (folder / "checkpoint").is_file()
-        foreign = self._format == "tensorflow" or (
-            not self._format and found and not _run.entries(folder)
-        )
+        format: Format | None = None
+        writers: Writers | None = None
+        if self._format == "tensorflow" or (not self._format and _run.holds_tensorflows(folder)):
+            from stepwell.porting._format import TensorFlowFormat
+
+            format = TensorFlowFormat(session.models, session.optimizers, flatten=self._flatten)
         if ranks > 1:
             from stepwell.distributed._control_group import team
-            from stepwell.distributed._saving.store import store_for
+            from stepwell.distributed._saving.writers import RankWriters
 
-            return store_for(folder, team(), in_tensorflows_format=foreign, **self._retention)
-        if foreign:
-            from stepwell.porting._store import TensorFlowStore
-
-            parts = session.models, session.optimizers
-            return TensorFlowStore(folder, *parts, flatten=self._flatten, **self._retention)
-        return Store(folder, **self._retention)
+            writers = RankWriters(team())
+        return Store(folder, format=format, writers=writers, **self._retention)

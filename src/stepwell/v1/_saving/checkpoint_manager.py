@@ -8,8 +8,7 @@ import time
 from torch import Tensor
 
 from stepwell._arguments import PathLike, as_text, integer, number
-from stepwell.checkpoint._tensorflow import exists, read_state, write_state
-from stepwell.checkpoint._tensorflow.state import newest_first
+from stepwell.checkpoint._tensorflow import exists, newest_first, read_state, write_state
 from stepwell.v1._saving.checkpoint import Checkpoint
 from stepwell.v1._saving.pruning import prune
 

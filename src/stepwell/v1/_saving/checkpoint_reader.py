@@ -9,8 +9,7 @@ import numpy as np
 import torch
 
 from stepwell._arguments import PathLike, as_text
-from stepwell.checkpoint._tensorflow import TensorFlowReader, find_prefix
-from stepwell.checkpoint._tensorflow.reader import HELD_AS_BITS
+from stepwell.checkpoint._tensorflow import HELD_AS_BITS, TensorFlowReader, find_prefix
 from stepwell.formats.checkpoints.dtypes import BY_NAME
 from stepwell.formats.protos.tensor import DataType
 

@@ -9,7 +9,6 @@ from typing import Any
 
 from stepwell._arguments import PathLike, as_text, choice
 from stepwell.checkpoint import _finding, _tensorflow
-from stepwell.checkpoint._tensorflow import prefixes, state
 from stepwell.errors import CheckpointError
 from stepwell.formats.protos.saver import SaverDef
 
@@ -34,7 +33,7 @@ def generate_checkpoint_state_proto(
     last_preserved_timestamp: float | None = None,
 ) -> Any:
     """A CheckpointState. If `save_dir` is relative, relative paths are made relative to it."""
-    return state.new_state(
+    return _tensorflow.new_state(
         as_text("save_dir", save_dir),
         model_checkpoint_path,
         all_model_checkpoint_paths or [],
@@ -56,7 +55,7 @@ def update_checkpoint_state(
         as_text("save_dir", save_dir),
         model_checkpoint_path,
         all_model_checkpoint_paths or [],
-        name=latest_filename or state.NAME,
+        name=latest_filename or _tensorflow.STATE_FILE,
         timestamps=all_model_checkpoint_timestamps,
         last_preserved=last_preserved_timestamp,
         relative=False,
@@ -67,8 +66,8 @@ def get_checkpoint_state(checkpoint_dir: PathLike, latest_filename: str | None =
     """The CheckpointState, with each path inside `checkpoint_dir`; None if it cannot be read."""
     folder = as_text("checkpoint_dir", checkpoint_dir)
     try:
-        return _tensorflow.read_state(folder, latest_filename or state.NAME)
-    except state.NoPathError as error:
+        return _tensorflow.read_state(folder, latest_filename or _tensorflow.STATE_FILE)
+    except _tensorflow.NoPathError as error:
         raise ValueError(f"Invalid checkpoint state loaded from {folder}: {error}") from None
     except CheckpointError as error:
         logging.getLogger("stepwell").warning("%s It is ignored.", error)
@@ -81,10 +80,15 @@ def latest_checkpoint(checkpoint_dir: PathLike, latest_filename: str | None = No
     If that checkpoint is gone, the newest one that is there takes its place. Under another
     `latest_filename` that must be one that the file lists, since the folder holds other series.
     """
-    folder, name = as_text("checkpoint_dir", checkpoint_dir), latest_filename or state.NAME
+    folder, name = (
+        as_text("checkpoint_dir", checkpoint_dir),
+        latest_filename or _tensorflow.STATE_FILE,
+    )
     if not os.path.isfile(os.path.join(folder, name)):
         return None
-    return next(iter(state.newest_first(folder, name, unlisted=name == state.NAME)), None)
+    return next(
+        iter(_tensorflow.newest_first(folder, name, unlisted=name == _tensorflow.STATE_FILE)), None
+    )
 
 
 def checkpoints_iterator(
@@ -118,7 +122,7 @@ def get_checkpoint_mtimes(checkpoint_prefixes: Iterable[PathLike]) -> list[float
     """When each checkpoint was written, in seconds of Unix time. Missing ones are left out."""
     if isinstance(checkpoint_prefixes, str | bytes | os.PathLike):
         raise TypeError(f"checkpoint_prefixes must be a list, got {checkpoint_prefixes!r}")
-    found = (prefixes.index_files(as_text("A prefix", each)) for each in checkpoint_prefixes)
+    found = (_tensorflow.index_files(as_text("A prefix", each)) for each in checkpoint_prefixes)
     return [os.path.getmtime(paths[0]) for paths in found if paths]
 
 

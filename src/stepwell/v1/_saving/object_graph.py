@@ -15,6 +15,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from stepwell._compat.modules import (
+    non_persistent_buffers,
     own_buffers,
     own_children,
     own_parameters,
@@ -181,7 +182,7 @@ def values_of(root: Any) -> dict[str, Any]:
 
 def _module_edges(module: nn.Module) -> list[Edge]:
     with unwrapped(module) as bare:
-        left_out = {BATCH_COUNT, *bare._non_persistent_buffers_set}
+        left_out = {BATCH_COUNT, *non_persistent_buffers(bare)}
         tensors = {**own_parameters(bare), **own_buffers(bare)}
         layers = {name: each for name, each in own_children(bare).items() if each is not None}
         layers = {name: each for name, each in layers.items() if each.state_dict(keep_vars=True)}

@@ -16,9 +16,9 @@ from stepwell.checkpoint._tensorflow import (
     RESERVED,
     TensorFlowReader,
     find_prefix,
+    index_files,
     write_checkpoint,
 )
-from stepwell.checkpoint._tensorflow.prefixes import index_files
 from stepwell.formats.protos.saver import SaverDef
 from stepwell.formats.protos.trackable import OBJECT_GRAPH_KEY
 from stepwell.graph._from_torch import is_torch_diagram

@@ -8,50 +8,44 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from stepwell import storage
-from stepwell.checkpoint import _run
-from stepwell.checkpoint._tensorflow import prefixes, state
-from stepwell.checkpoint._tensorflow.choosing import first_sound
-from stepwell.checkpoint._tensorflow.writer import remove_unfinished
+from stepwell import _filesystem as fs
+from stepwell.checkpoint import _run, _tensorflow
+from stepwell.checkpoint._tensorflow import first_sound, remove_unfinished
 from stepwell.errors import CheckpointError
 
 
 @contextlib.contextmanager
 def locked(folder: str) -> Iterator[None]:
     """Keep a second writer out. Readers take no lock, so that evaluation can run alongside."""
-    directory = storage.local_path("checkpoint_dir", folder)
+    directory = fs.location("checkpoint_dir", folder)
     if directory.exists() and not directory.is_dir():
         raise CheckpointError(f"{folder} is a file, but a run needs a folder.")
-    storage.ensure_folder(directory)
     try:
-        lock = storage.lock(directory / _run.LOCK)
+        claim = fs.of(directory).claim(directory)
     except BlockingIOError:
         raise CheckpointError(
             f"{folder} is in use by another run. Stop that one, close its session, or use another "
             "folder."
         ) from None
-    if lock is None:
-        warnings.warn(
-            f"{folder} cannot be locked, so nothing keeps a second run out.", stacklevel=2
-        )
-        yield
-        return
     try:
-        remove_unfinished(directory)
+        if claim.warning:
+            warnings.warn(claim.warning, stacklevel=2)
+        else:
+            remove_unfinished(str(directory))
         yield
     finally:
-        storage.unlock(lock)
+        claim.release()
 
 
 def restore_newest(session: object, saver: Any, folder: str) -> bool:
     """Restore the newest checkpoint that verifies. False only if the folder holds no run."""
-    directory = storage.local_path("checkpoint_dir", folder)
+    directory = fs.location("checkpoint_dir", folder)
     if not directory.is_dir():
         return False
     inside = os.path.join(folder, "")  # since a checkpoint beside the folder may have its name
-    found = state.candidates(inside)
-    has_state = (directory / state.NAME).is_file()
-    if not has_state and all(prefixes.step_in_name(each) is None for each in found):
+    found = _tensorflow.candidates(inside)
+    state_file = directory / _tensorflow.STATE_FILE
+    if not state_file.is_file() and all(_tensorflow.step_in_name(each) is None for each in found):
         if _run.entries(directory):
             raise CheckpointError(
                 f"{folder} holds a run of stepwell.Session, which a Saver cannot go on with. Use "
@@ -60,7 +54,7 @@ def restore_newest(session: object, saver: Any, folder: str) -> bool:
         return False  # at most weights that were put there for a warm start
     if (reader := first_sound(inside, trust_only_one=True)) is None:
         raise CheckpointError(
-            f"{directory / state.NAME} shows that a run was saved, but its checkpoints are gone. "
+            f"{state_file} shows that a run was saved, but its checkpoints are gone. "
             "Put them back; or, to start afresh, remove that file or use another folder."
         )
     saver.restore(session, reader.path)
@@ -72,6 +66,6 @@ def restore_newest(session: object, saver: Any, folder: str) -> bool:
 
 def _listed(folder: str) -> list[str]:
     with contextlib.suppress(CheckpointError):
-        if (found := state.read_state(folder)) is not None:
+        if (found := _tensorflow.read_state(folder)) is not None:
             return list(found.all_model_checkpoint_paths)
     return []

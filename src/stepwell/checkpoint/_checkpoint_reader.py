@@ -5,16 +5,12 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
-import io
 import itertools
 import json
 import math
-import os
-import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator
-from pathlib import Path
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import numpy as np
@@ -22,6 +18,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from stepwell import _filesystem as fs
+from stepwell._filesystem import Location
 from stepwell.checkpoint import _manifest, _safetensors, _tensors, _tree
 from stepwell.checkpoint._manifest import DamageError
 from stepwell.checkpoint._shards import Box, Unread
@@ -32,23 +30,22 @@ from stepwell.kernels.memory import allocate_like
 
 # So that reading a run's variables one by one does not check its whole checkpoint each time.
 _LARGE = 16 << 20
-_verified: deque[tuple[int, ...]] = deque(maxlen=64)
+_verified: deque[Hashable] = deque(maxlen=64)
 _MOST_HELD = 200  # files; many ranks write more than a process may have open
 
 
-class Folder:
-    """With `hold` the files are held open, so the checkpoint stays readable even if pruned."""
+class CheckpointReader:
+    """One checkpoint's folder. With `hold` its files are held open, and outlive a pruning."""
 
-    def __init__(self, path: Path, step: int | None = None, *, hold: bool = True) -> None:
+    def __init__(self, path: Location, step: int | None = None, *, hold: bool = True) -> None:
         self.path = path
         self.is_verified = False  # by whoever sets this; then a tensor's rows may be read alone
-        self._files: dict[str, io.FileIO] = {}
+        self._files: dict[str, fs.RandomAccessFile] = {}
         self._sizes: dict[str, int] = {}
         # By file, then by offset and size.
         self._checksums: dict[str, dict[tuple[int, int], int]] = {}
         self._checked: set[tuple[str, tuple[int, int]]] = set()
         self._spans: dict[str, dict[str, tuple[int, int]]] = {}
-        self._seeking = threading.Lock()
         with self.explained(), contextlib.ExitStack() as stack:
             self.manifest = _manifest.read(path)
             if step not in (None, self.manifest.step):
@@ -111,19 +108,14 @@ class Folder:
         with self.explained():
             for name, checksums in self._checksums.items():
                 with self._opened(name) as file:
-                    info = os.fstat(file.fileno())
-                version = (
-                    info.st_dev,
-                    info.st_ino,
-                    info.st_ctime_ns,
-                    hash(tuple(checksums.items())),
-                )
+                    info = file.info
+                version = info.version, hash(tuple(checksums.items()))
                 if trust_earlier and version in _verified:
                     continue
                 for span in checksums:
                     if (name, span) not in self._checked:
                         self._read(name, span, scratch)
-                if info.st_size >= _LARGE:
+                if info.size >= _LARGE:
                     _verified.append(version)
 
     def _box(self, reference: Reference, box: Box) -> Tensor:
@@ -197,7 +189,7 @@ class Folder:
             while done < size:
                 at = done % len(into)
                 chunk = into[at : at + min(CHUNK, size - done)]
-                if not (count := self._read_at(file, start + done, chunk.data)):
+                if not (count := file.read_at(start + done, chunk.data)):
                     raise DamageError(self.path, f"{name} ends at byte {start + done}")
                 crc, done = crc32c(chunk[:count], crc), done + count
         if self.is_verified and span not in self._checksums[name]:
@@ -209,25 +201,18 @@ class Folder:
         self._checked.add((name, span))
 
     @contextlib.contextmanager
-    def _opened(self, name: str) -> Iterator[io.FileIO]:
+    def _opened(self, name: str) -> Iterator[fs.RandomAccessFile]:
         if name in self._files:
             yield self._files[name]
             return
-        with _manifest.open_member(self.path, name) as file:
-            if (size := os.fstat(file.fileno()).st_size) != (listed := self._sizes[name]):
+        with contextlib.closing(_manifest.open_member(self.path, name)) as file:
+            if (size := file.info.size) != (listed := self._sizes[name]):
                 raise DamageError(self.path, f"{name} has {size} bytes instead of {listed}")
             yield file
 
-    def _read_at(self, file: io.FileIO, offset: int, into: memoryview) -> int:
-        if hasattr(os, "preadv"):  # a file's position is shared with forked processes
-            return os.preadv(file.fileno(), [into], offset)
-        with self._seeking:
-            file.seek(offset)
-            return file.readinto(into)
-
     @contextlib.contextmanager
     def explained(self) -> Iterator[None]:
-        """Neither of these is damage: the bytes may be fine, so nothing is to be set aside."""
+        """Explain an error of reading or decoding. It is not damage: the bytes may be fine."""
         try:
             yield
         except OSError as error:

@@ -24,8 +24,8 @@ from stepwell.porting._saving import Export
 _STATE = f"{RESERVED}state"
 
 
-class Image(Mapping[str, Any]):
-    """Each value is made when it is written, so that only one at a time needs memory."""
+class TensorFlowView(Mapping[str, Any]):
+    """A snapshot under TensorFlow's names. Each value is made only when it is written."""
 
     def __init__(self, snapshot: Snapshot, exports: list[Export], scalars: dict[str, Any]) -> None:
         self._snapshot, self._fixed = snapshot, dict(scalars)

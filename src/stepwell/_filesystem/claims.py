@@ -1,0 +1,43 @@
+"""The right to be the one writer of a run's folder."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import Protocol
+
+from stepwell.errors import CheckpointError
+
+
+class ClaimLostError(CheckpointError):
+    """Another run has the folder now, so this one must leave it alone."""
+
+
+class Claim(Protocol):
+    """A lock on a disk, or a generation in an object store."""
+
+    warning: str | None  # set if the filesystem cannot keep a second writer out
+
+    def check(self) -> None:
+        """Raise `ClaimLostError` unless this is still the folder's writer."""
+
+    def release(self) -> None: ...
+
+
+_guard: ContextVar[Claim | None] = ContextVar("claim", default=None)
+
+
+@contextlib.contextmanager
+def guarded(claim: Claim | None) -> Iterator[None]:
+    """In this block and thread, a filesystem checks `claim` before it commits or removes."""
+    token = _guard.set(claim)
+    try:
+        yield
+    finally:
+        _guard.reset(token)
+
+
+def check_guard() -> None:
+    if (claim := _guard.get()) is not None:
+        claim.check()
