@@ -12,13 +12,13 @@ from torch import Tensor
 
 from stepwell.checkpoint._tensorflow import TensorFlowReader
 from stepwell.errors import CheckpointError, GraphError
+from stepwell.graph._patterns import source
 from stepwell.graph._restoring import CheckpointSlice, Restorer
 from stepwell.graph._roles import Roles
 from stepwell.graph._run import Run, _some
 from stepwell.graph._training._analysis import analyse
 from stepwell.graph._training._building import build
 from stepwell.graph._training._findings import Training
-from stepwell.graph._training._patterns import source
 from stepwell.graph._variables import Variables
 from stepwell.optim._interface import AVERAGE, state_of
 

@@ -9,11 +9,11 @@ from typing import Any
 
 from stepwell.graph._imported import ImportedGraph
 from stepwell.graph._nodes import Ref
+from stepwell.graph._patterns import as_written, literal, match, source
 from stepwell.graph._roles import VARIABLES
 from stepwell.graph._training import _gradients, _updates
 from stepwell.graph._training._backward import Backward
 from stepwell.graph._training._findings import Problem, Training, Update, some
-from stepwell.graph._training._patterns import as_written, literal, match, source
 from stepwell.graph._training._rates import RateReader
 from stepwell.graph._training._train_ops import TrainOps
 from stepwell.graph._training._values import Values

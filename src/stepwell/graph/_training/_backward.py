@@ -14,8 +14,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from stepwell.graph._nodes import Graph, Node, Ref
+from stepwell.graph._patterns import COPIES, SUMS, literal
 from stepwell.graph._training._findings import some
-from stepwell.graph._training._patterns import COPIES, SUMS, literal
 
 _SCOPE = re.compile(r"(.*/)?gradients(_\d+)?(?=/)|.*(?=/(grad_ys_\d+|Fill)$)")
 _OF_AN_OP = re.compile(r"_grad(_\d+)?/")

@@ -11,9 +11,9 @@ from collections.abc import Iterable
 
 from stepwell.graph._functions import is_inlined
 from stepwell.graph._nodes import Graph, Node, Ref
+from stepwell.graph._patterns import is_real, match
 from stepwell.graph._training._backward import Backward
 from stepwell.graph._training._findings import Training, some
-from stepwell.graph._training._patterns import is_real, match
 
 _EXACT = "FoldFusedBatchNormGrad"  # tf.contrib.quantize's, which the op itself follows
 

@@ -7,10 +7,10 @@ from collections import Counter, defaultdict
 from typing import NamedTuple
 
 from stepwell.graph._nodes import Graph, Node, Ref
+from stepwell.graph._patterns import SUMS, literal, match, matches, source
 from stepwell.graph._training._backward import Backward, reads
 from stepwell.graph._training._departures import check_custom, check_stops
 from stepwell.graph._training._findings import Stage, Training, Update, some
-from stepwell.graph._training._patterns import SUMS, literal, match, matches, source
 from stepwell.graph._training._values import Values
 
 _SCALE = "(limit * Minimum(1 / norm, inverse))"

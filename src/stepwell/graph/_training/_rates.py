@@ -9,8 +9,8 @@ from typing import Any
 
 from stepwell import schedules
 from stepwell.graph._nodes import Graph, Ref
+from stepwell.graph._patterns import literal, matches, source
 from stepwell.graph._training._findings import Training
-from stepwell.graph._training._patterns import literal, matches, source
 from stepwell.graph._training._values import Formula, Values
 from stepwell.schedules import Schedule
 

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from stepwell.graph._nodes import Node, Ref
+from stepwell.graph._patterns import literal, match, source
 from stepwell.graph._roles import ENTERS, SWITCHES, Roles
 from stepwell.graph._training._backward import reads
 from stepwell.graph._training._findings import Average, Training, Update, some
-from stepwell.graph._training._patterns import literal, match, source
 from stepwell.graph._training._updates import variable_behind
 from stepwell.graph._training._values import Values
 

@@ -7,10 +7,10 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from stepwell.graph._nodes import Graph, Node, Ref
+from stepwell.graph._patterns import Match, match, matches, source
 from stepwell.graph._roles import ENTERS, VARIABLES
 from stepwell.graph._training._backward import Backward
 from stepwell.graph._training._findings import Update
-from stepwell.graph._training._patterns import Match, match, matches, source
 
 _APPLY = re.compile(r"(?:Resource)?(Sparse)?Apply(\w+)")
 _ASSIGN = re.compile(r"Assign(Add|Sub)?(VariableOp)?|(Resource)?(Scatter\w+|StridedSliceAssign)")

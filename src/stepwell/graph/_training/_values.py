@@ -13,11 +13,11 @@ from stepwell.errors import GraphError
 from stepwell.formats.protos.graph import MetaGraphDef
 from stepwell.graph._nodes import Graph, Node, Ref
 from stepwell.graph._ops.table import table
+from stepwell.graph._patterns import as_written, literal, source
 from stepwell.graph._program import Program
 from stepwell.graph._roles import IDENTITIES, SWITCHES, VARIABLES, Roles
 from stepwell.graph._subgraph import BUILT_IN, PLACEHOLDERS, Subgraph
 from stepwell.graph._training._findings import Training
-from stepwell.graph._training._patterns import as_written, literal, source
 
 
 class Formula:
