@@ -1,7 +1,9 @@
 """A graph from a stranger computes, or gives a GraphError, and does nothing else."""
 
 import re
+import types
 
+import psutil
 import pytest
 
 from stepwell.errors import GraphError
@@ -40,17 +42,56 @@ def recursive_library():
         ("cannot have 0 inputs", [node("y", "Identity")]),
         ("in no while loop", [constant("k", 1), node("y", "Exit", "k")]),
         ("0 conditions", [constant("k", 1), node("e", "Enter", "k"), node("y", "Exit", "e")]),
-        ("cannot have the shape", [constant("y", 1, [2**40])]),
-        (
-            r"In y \(Fill\)",
-            [constant("k", 1), constant("s", 2**24, [2], "int"), node("y", "Fill", "s", "k")],
-        ),
+        ("cannot have the shape", [constant("y", 1, [2**29 + 1])]),
+        ("cannot have the shape", [constant("y", 1, [1] * 1000)]),
         ("without end", [node("y", "f"), recursive_library()]),
     ],
 )
 def test_malformed_graphs(message, nodes):
     with pytest.raises(GraphError, match=message):
         run_of(*nodes).module([], "y")()
+
+
+ONE, SIDE = constant("one", 1), constant("side", 2**20, [2], "int")
+TOO_LARGE = {
+    "constant": [constant("y", 1, [2**40])],
+    "many constants": [
+        *(constant(f"k{i}", 1, [2**28]) for i in range(2000)),
+        node("y", "AddN", *(f"k{i}" for i in range(2000))),
+    ],
+    "fill": [ONE, SIDE, node("y", "Fill", "side", "one")],
+    "tile": [constant("k", 1, [1, 1]), SIDE, node("y", "Tile", "k", "side")],
+    "range": [ONE, constant("far", 1e13), node("y", "Range", "one", "far", "one")],
+    "broadcast": [
+        constant("row", 1, [1, 2**20]),
+        constant("column", 1, [2**20, 1]),
+        node("y", "Add", "row", "column"),
+    ],
+    "variable": [
+        SIDE,
+        node(
+            "y", "VariableV2", dtype="type: DT_FLOAT", shape=f"shape {{ dim {{ size: {2**40} }} }}"
+        ),
+        node("noise", "RandomUniform", "side", dtype="type: DT_FLOAT"),
+        node("y/Assign", "Assign", "y", "noise"),
+    ],
+}
+
+
+@pytest.mark.parametrize("kind", TOO_LARGE)
+def test_a_value_too_large_for_memory_is_refused_before_it_is_made(kind):
+    with pytest.raises(GraphError, match="half of this machine's memory") as caught:
+        run_of(*TOO_LARGE[kind]).module([], "y")
+    assert len(str(caught.value)) < 200
+
+
+def test_constants_that_fit_one_by_one_share_one_budget(monkeypatch):
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: types.SimpleNamespace(total=2**20))
+    fills = [node(name, "Fill", "side", "one") for name in "ab"]
+    run = run_of(ONE, constant("side", 300, [2], "int"), *fills)
+    assert run.module([], "a")().shape == (300, 300)
+    with pytest.raises(GraphError, match="half of this machine's memory"):
+        run.module([], ["a", "b"])
 
 
 def test_a_long_chain_needs_no_recursion():

@@ -3,38 +3,22 @@
 from __future__ import annotations
 
 import math
-import os
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from stepwell.errors import GraphError
 from stepwell.formats.checkpoints.dtypes import BY_NUMBER
 from stepwell.formats.protos.tensor import DataType
+from stepwell.graph._memory import Budget  # noqa: F401  (pickles of the first release name it here)
 
 _REFERENCE = 100  # is added to a dtype's number
 # A few bytes of a file can ask for any size, since the last value stands for all the rest.
 _MOST_BYTES = 2**31
+_MOST_AXES = 64  # in NumPy
 
 Shape = tuple[int | None, ...] | None
-
-
-class Budget:
-    """Counts the memory of the values that a graph makes up, rather than has in its files."""
-
-    def __init__(self) -> None:
-        known = "SC_PHYS_PAGES" in getattr(os, "sysconf_names", ())
-        self._left = (
-            os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2 if known else 2**36
-        )
-
-    def spend(self, value: Any) -> None:
-        if not getattr(value, "is_sparse", False):
-            self._left -= getattr(value, "nbytes", 0)
-        if self._left < 0:
-            raise GraphError("The graph's constants would take over half of this machine's memory")
 
 
 def decode(attribute: Any) -> Any:
@@ -62,22 +46,30 @@ def shape_of(proto: Any) -> Shape:
     return None if proto.unknown_rank else tuple(d.size if d.size >= 0 else None for d in proto.dim)
 
 
+def bytes_of(proto: Any) -> int:
+    """The memory that a TensorProto's value would take."""
+    dtype = BY_NUMBER.get(proto.dtype % _REFERENCE)
+    count: int = math.prod(dim.size for dim in proto.tensor_shape.dim[:_MOST_AXES])
+    return count * dtype.held_as.itemsize if dtype else 0
+
+
 def tensor_of(proto: Any) -> torch.Tensor | NDArray[np.object_]:
     """A TensorProto's value. Strings come as an array of `bytes`."""
     dtype = BY_NUMBER.get(proto.dtype % _REFERENCE)
     if dtype is None or dtype.field is None:
         raise ValueError(f"a constant of {dtype_of(proto.dtype)} cannot be read")
     shape = [dim.size for dim in proto.tensor_shape.dim]
+    if len(shape) > _MOST_AXES or min(shape, default=0) < 0 or bytes_of(proto) > _MOST_BYTES:
+        raise ValueError(f"a constant cannot have the shape {shape!s:.80}: the limit is 2 GiB")
     count, held_as = math.prod(shape), dtype.held_as
-    if min(shape, default=0) < 0 or count * held_as.itemsize > _MOST_BYTES:
-        raise ValueError(f"a constant cannot have the shape {shape}")
     if proto.tensor_content and not held_as.hasobject:
         values = np.frombuffer(proto.tensor_content, held_as.newbyteorder("<")).astype(held_as)
     else:
         values = _listed(list(getattr(proto, dtype.field)), held_as, dtype.field)
         if len(values) < count:
             last = values[-1] if len(values) else b"" if held_as.hasobject else 0
-            values = np.append(values, np.full(count - len(values), last, held_as))
+            listed, values = values, np.empty(count, held_as)
+            values[: len(listed)], values[len(listed) :] = listed, last
     if len(values) != count:
         raise ValueError(f"a constant of shape {shape} has {len(values)} values")
     if held_as.hasobject:

@@ -15,7 +15,8 @@ import torch
 from torch import Tensor
 
 from stepwell.errors import GraphError
-from stepwell.graph._attributes import Budget
+from stepwell.graph._attributes import bytes_of
+from stepwell.graph._memory import Budget, TooLargeError
 from stepwell.graph._nodes import Node, Ref
 from stepwell.graph._ops.table import bind
 from stepwell.graph._order import ExecutionOrder, WhileLoop
@@ -57,6 +58,7 @@ class Compiler:
                 self._ports[ref.node].add(ref.port)
         self._changing = {self._roles.targets.get(name) for name in subgraph.nodes}
 
+        self._refuse_large_constants()
         order = ExecutionOrder(subgraph)
         self._refuse_loops_tensors(order, outputs)
         self._block: list[Statement] = []
@@ -67,6 +69,16 @@ class Compiler:
         self.function = Statement(["def run(fed, variables):"], block=[start, *self._block, end])
         used = self.function.all_reads()
         self.constants = {name: value for name, value in self.constants.items() if name in used}
+
+    def _refuse_large_constants(self) -> None:
+        sizes = {
+            node: bytes_of(node.proto.attr["value"].tensor)
+            for node in self._subgraph.nodes.values()
+            if node.op == "Const" and node.has("value")
+        }
+        if sizes:
+            largest = max(sizes, key=sizes.__getitem__)
+            self._budget.check(sum(sizes.values()), f"Constants such as {largest!r}")
 
     def _refuse_loops_tensors(self, order: ExecutionOrder, outputs: Sequence[Ref]) -> None:
         inside = [ref for ref in outputs if order.is_in_loop(ref.node)]
@@ -102,7 +114,7 @@ class Compiler:
         elif node.op == "Const":
             if not hasattr(value := node.get("value"), "shape"):
                 raise GraphError(f"{node!r} has no value")
-            self._give(node, {0: self._constant(value)}, guard)
+            self._give(node, {0: self._constant(node, value)}, guard)
         elif node.op in VARIABLES:
             self.variables[local := self._name("s")] = node.name
             self._give(node, {0: local}, guard)
@@ -115,9 +127,12 @@ class Compiler:
         op = bind(node)
         ports = sorted(self._ports[node.name])
         if not op.random and all(name in self.constants for name in names):
-            values = _folded(op.function, [self.constants[name] for name in names], ports)
+            inputs = [self.constants[name] for name in names]
+            with self._budget.watching(node.op, inputs, node):
+                values = _folded(op.function, inputs, ports)
             if values is not None:
-                self._give(node, dict(zip(ports, map(self._constant, values), strict=True)), guard)
+                made = [self._constant(node, value) for value in values]
+                self._give(node, dict(zip(ports, made, strict=True)), guard)
                 return
         call = f"{self._function(node, op.function)}{listed(names)}"
         made = [self._name("v") for _ in ports]
@@ -171,7 +186,7 @@ class Compiler:
             self._block.append(Statement([f"{either} = {' or '.join(map(test, guards))}"]))
         choices = {0: [value.name for _, value in live]}
         if 1 in self._ports[node.name]:
-            choices[1] = [self._constant(torch.tensor(i, dtype=torch.int32)) for i, _ in live]
+            choices[1] = [self._constant(node, torch.tensor(i, dtype=torch.int32)) for i, _ in live]
         made = {port: self._name("v") for port in choices}
         for port, names in choices.items():
             lines = [  # backwards, so that the first to have a value wins
@@ -256,8 +271,8 @@ class Compiler:
         self._block.append(Statement([f"{copy} = {name}"], makes=[copy]))
         return copy
 
-    def _constant(self, value: Any) -> str:
-        self._budget.spend(value)
+    def _constant(self, node: Node, value: Any) -> str:
+        self._budget.spend(value, node)
         self.constants[name := self._name("k")] = value
         return name
 
@@ -272,6 +287,8 @@ class Compiler:
 def _folded(function: Callable[..., Any], inputs: list[Any], ports: list[int]) -> list[Any] | None:
     try:
         return _ports(function(*inputs), ports)
+    except TooLargeError:
+        raise
     except Exception:  # it is raised again if the node is ever reached
         return None
 

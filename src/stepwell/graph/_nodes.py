@@ -43,7 +43,7 @@ class Node:
             return default
         try:
             return decode(self.proto.attr[attribute])
-        except ValueError as error:
+        except (ValueError, MemoryError) as error:
             raise GraphError(f"In {attribute!r} of {self!r}, {error}") from None
 
     def __repr__(self) -> str:

@@ -12,8 +12,8 @@ import torch
 
 from stepwell.checkpoint._tensorflow import TensorFlowReader
 from stepwell.errors import GraphError
-from stepwell.graph._attributes import Budget
 from stepwell.graph._inputs import fits
+from stepwell.graph._memory import Budget
 from stepwell.graph._nodes import Node, Ref
 from stepwell.graph._program import Program
 from stepwell.graph._roles import IDENTITIES, Roles
@@ -80,6 +80,8 @@ class Restorer:
             raise GraphError(f"{lacks}, and its initializer needs its own value.")
         if (ref := self.initializer(name)) is None:
             raise GraphError(f"{lacks}, and has no initializer.")
+        node = self._roles.variables[name]
+        self._budget.check(_declared_bytes(node), node)
         self._begun.append(name)
         try:
             program = Program(Subgraph(self._roles, [ref], ()), [ref])
@@ -89,7 +91,7 @@ class Restorer:
         finally:
             self._begun.pop()
         value = self._checked(name, value, "its initializer")
-        self._budget.spend(value)
+        self._budget.spend(value, node)
         if isinstance(value, torch.Tensor):
             return value.detach().clone(memory_format=torch.contiguous_format)
         return value
@@ -153,3 +155,9 @@ class Restorer:
 
 def _part(spans: Iterable[tuple[float, ...]]) -> tuple[slice, ...]:
     return tuple(slice(at, None if size == math.inf else at + size) for at, size in spans)
+
+
+def _declared_bytes(variable: Node) -> int:
+    shape, dtype = variable.get("shape"), variable.get("dtype")
+    sizes = shape[:64] if isinstance(shape, tuple) else ()
+    return math.prod(size for size in sizes if type(size) is int) * getattr(dtype, "itemsize", 8)
