@@ -54,13 +54,17 @@ class Private(Noisy):
 
 
 class Epochal(Noisy):
-    epoch = -1
+    """Its epoch is in shared memory, so that it reaches a bare loop's persistent workers too."""
+
+    def __init__(self):
+        super().__init__()
+        self.epoch = torch.tensor(-1).share_memory_()
 
     def set_epoch(self, epoch):
-        self.epoch = epoch
+        self.epoch.fill_(epoch)
 
     def __getitem__(self, index):
-        return self.epoch, super().__getitem__(index)
+        return int(self.epoch), super().__getitem__(index)
 
 
 class Counting(Noisy):

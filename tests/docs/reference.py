@@ -39,6 +39,7 @@ PAGE_OF = {
     "data._features": "features.md",
     "data._coordinator": "queues.md",
     "v1._queues": "queues.md",
+    "data._stateful": "resuming-data.md#resuming-a-long-stream-quickly",
     "data._records": "records.md",
     "distributed._cluster": "clusters.md#clusterspec",
     "distributed._launch": "clusters.md",

@@ -8,6 +8,7 @@ from stepwell.data._records._ragged import Ragged
 from stepwell.data._records._reading import read_records
 from stepwell.data._records._specs import FixedLen, VarLen
 from stepwell.data._records._writer import TFRecordWriter
+from stepwell.data._stateful import resume_from_state
 
 __all__ = [
     "Coordinator",
@@ -20,4 +21,5 @@ __all__ = [
     "hash_buckets",
     "hash_cross",
     "read_records",
+    "resume_from_state",
 ]

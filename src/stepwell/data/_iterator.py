@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from stepwell._rng import state as rng
 from stepwell.data._choice import source_for
+from stepwell.data._passes import is_one_shot
 from stepwell.data._sources import IteratorSource, RngState, SequenceSource
 from stepwell.errors import StepwellError
 
@@ -24,13 +25,15 @@ class ResumableIterator:
     def __init__(self, data: Iterable[Any], epochs: int | None, *, resumable: bool = False) -> None:
         if not hasattr(data, "__iter__") and not hasattr(data, "__getitem__"):
             raise TypeError(f"data must be a DataLoader or another iterable, got {data!r}")
-        if isinstance(data, Iterator) and epochs is not None and epochs > 1:
+        if is_one_shot(data) and epochs is not None and epochs > 1:
             raise ValueError(
                 f"epochs={epochs} needs data that can be read again, but {data!r} is an iterator. "
                 "Pass a list, a DataLoader or another iterable."
             )
         self._source = source_for(data, resumable)
-        self._epochs = 1 if isinstance(data, Iterator) and epochs is None else epochs
+        self._epochs = 1 if is_one_shot(data) and epochs is None else epochs
+        # An iterator that seemed to start over may turn out to have only one pass.
+        self._ends_by_itself = isinstance(data, Iterator) and epochs is None
         self._iterator: Iterator[Any] | None = None
         self._passes = 0  # epochs read until their iterator stopped
         self._position = 0  # batches drawn in the pass after those
@@ -170,6 +173,9 @@ class ResumableIterator:
     def _finish(self) -> None:
         if self._position == 0:
             self._iterator = None
+            if self._passes and self._ends_by_itself:
+                self._epochs = self._passes
+                return
             raise StepwellError(
                 f"data gave no batch in epoch {self._passes}. Is it empty, smaller than one "
                 "batch with drop_last=True, or readable only once?"

@@ -7,10 +7,12 @@ import zlib
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from stepwell._compat import dataloader
+from stepwell._compat import dataloader, huggingface
 from stepwell.data import _workers
+from stepwell.data._epochs import setters_in_workers
 from stepwell.data._parts import Parts, has_state
 from stepwell.data._sources import RngState, Source, drop
 
@@ -30,10 +32,15 @@ class LoaderSource(Source):
         self._twin: DataLoader[Any] | None = None
         self._indices = _Indices(self)
         self._end_states: list[dict[str, Any]] = []
+        self._first_epoch = 0  # in which the workers' copies of the dataset were made
+        self._shared_epoch = None  # where persistent workers look for the next `set_epoch`
+        if data.persistent_workers and setters_in_workers(data.dataset):
+            self._shared_epoch = torch.zeros((), dtype=torch.int64, device="cpu").share_memory_()
 
     def check(self) -> None:
         super().check()
-        if self.data.num_workers and has_state(self.data.dataset):
+        dataset = self.data.dataset
+        if self.data.num_workers and has_state(dataset) and not huggingface.is_stream(dataset):
             self.warn(
                 "the dataset has a state_dict, but its copies in the workers cannot be asked for "
                 "it. Use num_workers=0 or torchdata's StatefulDataLoader"
@@ -85,12 +92,13 @@ class LoaderSource(Source):
         if self._twin is None or not loader.persistent_workers:
             birth = self.state.get("birth") if loader.persistent_workers else None
             reborn = birth is not None and birth["epoch"] != epoch
+            self._first_epoch = birth["epoch"] if birth is not None else epoch
             self._twin = self._make_twin(reborn)
             if birth is not None and reborn:
                 self._start_workers(self._twin, birth)
             elif loader.persistent_workers:
                 self.state = self.state | {"birth": {"epoch": epoch, "anchor": self.rng_state()}}
-        self.parts.set_epoch(epoch)
+        self._set_epoch(epoch)
         self._indices.aim(position, now)
         self.iterator = iter(self._twin)
         if not loader.num_workers:
@@ -99,11 +107,16 @@ class LoaderSource(Source):
         drop(self.iterator, self._indices.turns)  # now, since each makes torch sample once more
         return itertools.chain.from_iterable(map(self._receive, self.iterator))
 
+    def _set_epoch(self, epoch: int) -> None:
+        self.parts.set_epoch(epoch)
+        if self._shared_epoch is not None:
+            self._shared_epoch.fill_(epoch)
+
     def _start_workers(self, twin: DataLoader[Any], birth: dict[str, Any]) -> None:
         """Give persistent workers the seed and dataset they first had, and no work."""
         with self.preserved():
             self.rewind(birth["anchor"])
-            self.parts.set_epoch(birth["epoch"])
+            self._set_epoch(birth["epoch"])
             self._indices.aim(None, None)
             for _ in twin:
                 pass
@@ -139,9 +152,11 @@ class LoaderSource(Source):
         )
 
     def _twin_dataset(self, reborn: bool) -> Any:
+        states = self.state["workers"]
+        epoch = None if self._shared_epoch is None else (self._first_epoch, self._shared_epoch)
         if self.streams:
-            return _workers.Stream(self.data, self.state["workers"], reborn)
-        return _workers.Batches(self.data, self.state["workers"])
+            return _workers.Stream(self.data, states, epoch, reborn)
+        return _workers.Batches(self.data, states, epoch)
 
 
 _SHARED = (

@@ -1,4 +1,4 @@
-"""Finds what the user's data is made of: loaders, generators and whatever has `set_epoch`."""
+"""Finds what the user's data is made of: loaders, generators, streams and shares."""
 
 from __future__ import annotations
 
@@ -13,10 +13,12 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, DistributedSampler
 
-from stepwell._compat import dataloader
+from stepwell._compat import dataloader, huggingface
 from stepwell._rng import state as rng
+from stepwell.data._epochs import epoch_setters
 from stepwell.data._records._dataset import TFRecordDataset
 
+TRUSTED = "_stepwell_resumes_from_state"  # the attribute that `resume_from_state` sets
 _MOST_OBJECTS = 2_000
 _LONGEST_CONTAINER = 64  # a longer one holds samples, not parts
 _OPAQUE = (type, types.ModuleType, types.FunctionType, torch.Tensor, np.ndarray, str, int, float)
@@ -36,29 +38,33 @@ class Parts:
     """What can be reached from `root` through attributes and short containers."""
 
     def __init__(self, root: Any) -> None:
-        self.loaders: list[DataLoader[Any]] = [root] if isinstance(root, DataLoader) else []
+        self.loaders: list[DataLoader[Any]] = []
         self.unsavable: list[str] = []
         # The place, not the generator, since `set_epoch` may put a new one there.
         self._places: dict[str, tuple[Any, Any]] = {}
         self._records: list[TFRecordDataset] = []
-        self._splitters = [root] if isinstance(root, _SPLITTERS) else []
+        self._splitters: list[Any] = []
+        self._streams: list[Any] = []  # Hugging Face's
+        self._state_is_trusted = self._is_prepared = False
+        self._note(root)
         for path, holder, key in _walk(root):
-            value = holder[key]
-            if isinstance(value, _SPLITTERS):
-                self._splitters.append(value)
-            if isinstance(value, DataLoader):
-                self.loaders.append(value)
-            elif isinstance(value, TFRecordDataset):
+            self._note(value := holder[key])
+            if isinstance(value, TFRecordDataset):
                 self._records.append(value)
             elif isinstance(value, random.SystemRandom):
                 self.unsavable.append(path)
             elif isinstance(value, rng.KINDS) and value is not torch.default_generator:
                 self._places[path] = holder, key
-        self._epoch_setters = _epoch_setters(root, self.loaders)
+        self._epoch_setters = epoch_setters(root, self.loaders)
+
+    def state_is_partial(self) -> bool:
+        """Whether a `state_dict` taken in mid-epoch is known to lose examples."""
+        lossy = any(map(huggingface.state_leaves_examples_out, self._streams))
+        return lossy and not self._state_is_trusted
 
     def are_split(self) -> bool:
         """Whether the data is one rank's part of a whole."""
-        return any(_ranks(each) > 1 for each in self._splitters)
+        return self._is_prepared or any(_ranks(each) > 1 for each in self._splitters)
 
     def assume_rank(self, rank: int, ranks: int) -> None:
         """Have the records that would ask torch.distributed for their share take this one."""
@@ -86,6 +92,17 @@ class Parts:
         for setter in self._epoch_setters:
             setter.set_epoch(epoch)
 
+    def _note(self, part: Any) -> None:
+        if huggingface.loader_inside(part) is not None:  # which passes for a DataLoader
+            self._is_prepared = True  # and gives each process its own batches
+        elif isinstance(part, DataLoader):
+            self.loaders.append(part)
+        elif isinstance(part, _SPLITTERS):
+            self._splitters.append(part)
+        elif huggingface.is_stream(part):
+            self._streams.append(part)
+        self._state_is_trusted |= TRUSTED in getattr(part, "__dict__", ())
+
     def _held_generators(self) -> Iterator[tuple[str, Any]]:
         for path, (holder, key) in self._places.items():
             try:
@@ -99,11 +116,13 @@ class Parts:
 def length_of(data: Any) -> int | None:
     try:
         return len(data)
-    except (TypeError, NotImplementedError):
+    except (TypeError, RuntimeError):  # Lightning's CombinedLoader has none before its first loop
         return None
 
 
 def has_state(value: Any) -> bool:
+    if (inside := huggingface.loader_inside(value)) is not None:
+        value = inside  # the wrapper has both methods, even where they cannot work
     return all(callable(getattr(value, name, None)) for name in ("state_dict", "load_state_dict"))
 
 
@@ -111,16 +130,6 @@ def _ranks(splitter: Share | DistributedSampler[Any] | TFRecordDataset) -> int:
     if isinstance(splitter, TFRecordDataset):
         return splitter._current_order().world_size
     return splitter.ranks if isinstance(splitter, Share) else splitter.num_replicas
-
-
-def _epoch_setters(root: Any, loaders: list[DataLoader[Any]]) -> list[Any]:
-    if callable(getattr(root, "set_epoch", None)):
-        return [root]  # which tells its own parts
-    parts = []
-    for loader in loaders:
-        inner = getattr(loader.batch_sampler, "sampler", None)
-        parts += [loader.dataset, loader.sampler, loader.batch_sampler, inner]
-    return list({id(p): p for p in parts if callable(getattr(p, "set_epoch", None))}.values())
 
 
 def _walk(root: Any) -> Iterator[tuple[str, Any, Any]]:

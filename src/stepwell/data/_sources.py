@@ -4,16 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import time
 import types
 import warnings
 from collections.abc import Iterator
 from typing import Any
 
 from stepwell._compat import dataloader
+from stepwell._logging import log_line
 from stepwell._rng import state as rng
-from stepwell.data._parts import Parts, length_of
+from stepwell.data._epochs import setters_in_workers
+from stepwell.data._parts import Parts, has_state, length_of
+from stepwell.data._passes import begin_pass, tally_of
 
 RngState = dict[str, Any]  # the global generators and the data's own at one moment
+_SLOW_REPLAY_S = 10
 
 
 class Source:
@@ -29,6 +34,12 @@ class Source:
         self.state: dict[str, Any] = {}
         self.iterator: Any = None
         self._said: set[str] = set()
+        # Loaders whose workers keep a copy of the dataset that `set_epoch` does not reach.
+        self._stale_loaders = [
+            loader
+            for loader in parts.loaders
+            if loader.persistent_workers and setters_in_workers(loader.dataset)
+        ]
 
     def describe(self) -> dict[str, Any]:
         """What must stay the same for a saved position to mean the same."""
@@ -52,9 +63,12 @@ class Source:
             )
 
     def warn(self, reason: str) -> None:
-        if reason not in self._said:
-            self._said.add(reason)
-            warnings.warn(f"The data may not resume exactly: {reason}.", stacklevel=2)
+        self.say_once(f"The data may not resume exactly: {reason}.")
+
+    def say_once(self, warning: str) -> None:
+        if warning not in self._said:
+            self._said.add(warning)
+            warnings.warn(warning, stacklevel=2)
 
     def length(self) -> int | None:
         with self.preserved():  # some samplers count by sampling
@@ -83,15 +97,24 @@ class Source:
     def start(self, epoch: int) -> Iterator[Any]:
         """Begin an epoch, drawing from the generators what a bare loop would."""
         self.parts.set_epoch(epoch)
+        for loader in self._stale_loaders:
+            if not has_state(loader):
+                dataloader.end_persistent_workers(loader)  # new ones copy the dataset as it is now
+            elif epoch:
+                self.say_once(
+                    "set_epoch does not reach the dataset's copies in the persistent workers of "
+                    f"{type(loader).__name__}, so epochs may repeat. Set persistent_workers=False."
+                )
         return self.open()
 
     def open(self) -> Iterator[Any]:
-        self.iterator = iter(self.data)
+        self.iterator = begin_pass(self.data)
         return self.iterator  # type: ignore[no-any-return]
 
     def resume(self, epoch: int, position: int, start_rng: RngState) -> Iterator[Any]:
         """The rest of an epoch that began at `start_rng`. The caller puts the generators back."""
-        if epoch and any(loader.persistent_workers for loader in self.parts.loaders):
+        kept = [loader for loader in self.parts.loaders if loader not in self._stale_loaders]
+        if epoch and any(loader.persistent_workers for loader in kept):
             self.warn(
                 f"{type(self.data).__name__} has persistent workers whose generators cannot be "
                 "reached. Pass the DataLoader itself, or set persistent_workers=False"
@@ -106,7 +129,7 @@ class Source:
         """Drop batches, and see whether they drew from a generator that training draws from."""
         drop(iterator, min(count, 1))  # the first finds the generators as they really were
         before = self.rng_state()
-        drop(iterator, max(count - 1, 0))
+        self._drop_and_report(iterator, max(count - 1, 0))
         drawn = rng.changes(self.rng_state()["global"], before["global"])
         for name in rng.changes(drawn, now["global"]):
             self.warn(
@@ -114,6 +137,23 @@ class Source:
                 "that cannot be repeated. If that decides the order of samples, the rest of this "
                 "epoch differs. Give the sampler or dataset a generator of its own"
             )
+
+    def _drop_and_report(self, iterator: Iterator[Any], count: int) -> None:
+        """Say so if this is slow, since a run that replays looks as if it hung."""
+        began, dropped = time.monotonic(), 0
+        for dropped, _ in enumerate(itertools.islice(iterator, count), 1):
+            if (seconds := time.monotonic() - began) > _SLOW_REPLAY_S:
+                advice = (
+                    "sw.data.resume_from_state(stream) is quick, but loses the shuffle buffer."
+                    if self.parts.state_is_partial()
+                    else "Data with a state_dict, such as a StatefulDataLoader, needs no replay."
+                )
+                log_line(
+                    f"To resume exactly, {count + 1:,} batches of this epoch are being read again, "
+                    f"which takes about {seconds * count / dropped:,.0f} s. {advice}"
+                )
+                break
+        drop(iterator, count - dropped)
 
     def refresh(self, position: int) -> None:
         """Bring `state` up to date, where that costs too much to do at every batch."""
@@ -174,26 +214,40 @@ class IteratorSource(Source):
 
     def __init__(self, data: Any, parts: Parts) -> None:
         super().__init__(data, parts)
-        self._drawn = 0
+        self._tally = tally_of(data)
+        self._drawn_by_others = self._tally.drawn  # earlier sessions
+        self._offset = 0  # of those batches, the ones that are not part of this run
+        self._is_saved = False
+
+    def check(self) -> None:
+        super().check()
+        self._is_saved = True
 
     def start(self, epoch: int) -> Iterator[Any]:
-        if self._drawn:
+        if self._tally.drawn > self._drawn_by_others:
             self._warn_of_no_way_back()
+        elif self._drawn_by_others and self._is_saved:
+            self.warn(
+                "this iterator has already fed another session. After a restart that one is "
+                "finished and reads nothing, so this one would get other batches. Give each "
+                "session data of its own, or pass the DataLoader itself"
+            )
+        self._offset = self._drawn_by_others
         return map(self._count, self.data)
 
     def resume(self, epoch: int, position: int, start_rng: RngState) -> Iterator[Any]:
-        iterator = map(self._count, self.data)
-        if position < self._drawn:
+        iterator, drawn = map(self._count, self.data), self._tally.drawn - self._offset
+        if position < drawn:
             self._warn_of_no_way_back()
-        elif position > self._drawn:
+        elif position > drawn:
             now = self.rng_state()
-            if not self._drawn:
+            if not drawn:
                 self.rewind(start_rng)
-            self.replay(iterator, position - self._drawn, now)
+            self.replay(iterator, position - drawn, now)
         return iterator
 
     def _count(self, batch: Any) -> Any:
-        self._drawn += 1
+        self._tally.drawn += 1
         return batch
 
     def _warn_of_no_way_back(self) -> None:

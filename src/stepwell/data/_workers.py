@@ -7,13 +7,21 @@ with `batch_size=None`.
 from __future__ import annotations
 
 import itertools
+import random
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
+import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
 from stepwell._rng import state as rng
+from stepwell.data._epochs import setters_in_workers
 from stepwell.data._parts import Parts
+from stepwell.data._passes import begin_pass
+
+# The epoch in which persistent workers were started, and the current one, in shared memory.
+Epochs = tuple[int, torch.Tensor]
 
 
 class Turn:
@@ -29,7 +37,10 @@ class Report(NamedTuple):
 
 
 class InWorker:
-    def __init__(self, loader: DataLoader[Any], states: list[dict[str, Any]]) -> None:
+    def __init__(
+        self, loader: DataLoader[Any], states: list[dict[str, Any]], epochs: Epochs | None = None
+    ) -> None:
+        self._epoch, self._shared_epoch = epochs or (0, None)
         self._dataset: Any = loader.dataset
         self._collate = loader.collate_fn
         self._init = loader.worker_init_fn
@@ -50,8 +61,24 @@ class InWorker:
         self._parts.restore_generators(state)
         self._reported = self._state()
 
+    def _follow_epoch(self) -> None:
+        """Call `set_epoch` on this worker's copy of the dataset, if a new epoch has begun."""
+        if self._shared_epoch is None or (epoch := int(self._shared_epoch)) == self._epoch:
+            return
+        self._epoch = epoch
+        with rng.preserved():  # if it shuffles, all workers must find the same order
+            random.seed(epoch)
+            np.random.seed(epoch)
+            torch.default_generator.manual_seed(epoch)
+            for setter in setters_in_workers(self._dataset):
+                setter.set_epoch(epoch)
+        if (saved := self._states[self._worker]).get("epoch") == epoch:
+            self._parts.restore_generators(saved)  # which it may have seeded again, in mid-epoch
+
     def _state(self) -> dict[str, Any]:
         state = rng.to_state(rng.capture())
+        if self._shared_epoch is not None:
+            state["epoch"] = self._epoch
         return state | self._parts.generator_states()  # whose keys begin with a dot
 
     def _report(self, *batches: Any) -> Report:
@@ -70,6 +97,7 @@ class Batches(InWorker, Dataset[Report]):
         dataset = self._dataset
         if index is Turn:
             return self._report()
+        self._follow_epoch()
         if not self._batched:
             samples = dataset[index]
         elif getattr(dataset, "__getitems__", None):
@@ -82,8 +110,14 @@ class Batches(InWorker, Dataset[Report]):
 class Stream(InWorker, IterableDataset[Report]):
     """Sends the generators once, at the end of the worker's share of an epoch."""
 
-    def __init__(self, loader: DataLoader[Any], states: list[dict[str, Any]], idle: bool) -> None:
-        super().__init__(loader, states)
+    def __init__(
+        self,
+        loader: DataLoader[Any],
+        states: list[dict[str, Any]],
+        epochs: Epochs | None,
+        idle: bool,
+    ) -> None:
+        super().__init__(loader, states, epochs)
         self._batch_size = loader.batch_size
         self._drop_last = loader.drop_last
         self._idle = idle  # whether the first pass only serves to start the workers
@@ -99,7 +133,8 @@ class Stream(InWorker, IterableDataset[Report]):
         if not self._restored:
             self._restored = True
             self._restore()
-        for samples in self._groups(iter(self._dataset)):
+        self._follow_epoch()
+        for samples in self._groups(begin_pass(self._dataset)):
             yield Report(self._worker, {}, (self._collate(samples),))
         yield self._report()
 

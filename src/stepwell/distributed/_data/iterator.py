@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from stepwell.data._iterator import END, ResumableIterator
+from stepwell.data._passes import is_one_shot
 from stepwell.distributed._control_group import Answer, team
 
 
@@ -31,7 +32,7 @@ class DistributedIterator(ResumableIterator):
         self._ranks = self._team.size
         self._limit = self._epochs
         # An iterator cannot go round again, so the first to end ends all.
-        self._once = any(self._team.gather("the ranks' data", isinstance(data, Iterator)))
+        self._once = any(self._team.gather("the ranks' data", is_one_shot(data)))
         self._epoch = self._quiet = 0  # `_quiet` batches can be drawn before the next poll
         self._answer: Callable[[], Answer] | None = None
         self._exhausted = self._limit == 0

@@ -12,7 +12,9 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset, Sequenti
 
 from stepwell._compat import dataloader
 from stepwell.data._choice import is_indexed, is_plain, is_stock
+from stepwell.data._epochs import epoch_setters
 from stepwell.data._parts import Parts, Share, has_state, length_of
+from stepwell.data._passes import begin_pass, is_one_shot
 from stepwell.distributed._data.common_draws import CommonDraws
 from stepwell.distributed._launch.process_group import joined_several
 
@@ -43,7 +45,7 @@ def part_of(data: Any, rank: int, ranks: int) -> Any:
     if is_plain(data) or (is_indexed(data) and length_of(data) is not None):
         return Items(data, rank, ranks)
     batches = Batches(data, rank, ranks)
-    if isinstance(data, Iterator):
+    if is_one_shot(data):
         return (RestWithState if has_state(data) else Rest)(batches)
     return BatchesWithState(batches) if has_state(data) else batches
 
@@ -96,8 +98,8 @@ class Indices(Share):
         if self._draws is not None and epoch == 0:  # one rank may have had a look at a batch
             self._draws.rewind()
         for sampler in (self.sampler, getattr(self.sampler, "sampler", None)):
-            if callable(setter := getattr(sampler, "set_epoch", None)):
-                setter(epoch)
+            for setter in epoch_setters(sampler):
+                setter.set_epoch(epoch)
 
     def _drawn(self, draws: CommonDraws) -> Iterator[Any]:
         ahead = _AHEAD if hasattr(self.sampler, "__len__") else _AHEAD_WITHOUT_LENGTH
@@ -133,8 +135,8 @@ class Items(Share, Sequence[Any]):
         return self.data[self._places()[index]]
 
     def set_epoch(self, epoch: int) -> None:
-        if callable(setter := getattr(self.data, "set_epoch", None)):
-            setter(epoch)
+        for setter in epoch_setters(self.data):
+            setter.set_epoch(epoch)
 
     def _places(self) -> range:
         return range(self.rank, len(self.data), self.ranks)
@@ -159,7 +161,7 @@ class Batches(Share):
         """The pass, if `read` batches of it have been taken from the data already."""
         self.read = read
         with self._draws.in_use():
-            batches = iter(self.data)
+            batches = begin_pass(self.data)
         return self._own(batches)
 
     def set_epoch(self, epoch: int) -> None:
