@@ -320,3 +320,21 @@ def test_without_working_kernels_it_warns_once_and_uses_batches(target, fault, r
         warnings.warn(warning.message, stacklevel=1)
     assert called.called
     assert_close(results, [everything(train(make(), 2))] * 2)
+
+
+def test_buffers_are_averaged_and_skipped_without_reading_anything_back():
+    def run(watch):
+        layer = torch.nn.BatchNorm1d(3)
+        optimizer = sw.optim.SGD(layer.parameters(), ema_warmup=True, **RECIPE)
+        optimizer.average_buffers(layer)
+        for step in range(4):
+            give_gradients(optimizer, step)
+            layer.running_mean += 1
+            layer.bias.grad[0] = torch.nan if step == 2 else 1
+            with watch() if step else contextlib.nullcontext():
+                optimizer.step()
+        return optimizer.state_dict()["stepwell"]
+
+    expected = run(contextlib.nullcontext)
+    with interpreted():
+        assert_close(run(NothingReadBack.enforced), expected)

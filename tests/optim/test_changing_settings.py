@@ -87,3 +87,18 @@ def test_v1_explains_how_to_give_it_a_schedule():
 def test_betas_may_be_an_array(name, array):
     optimizer = getattr(sw.optim, name)(plain_parameters(), betas=array([0.5, 0.75]))
     assert optimizer.param_groups[0]["betas"] == (0.5, 0.75)
+
+
+def test_a_group_with_a_number_under_a_schedule_gets_one_warning_with_the_fix():
+    rate = sw.schedules.cosine_decay(0.1, 10)
+
+    def groups(*rates):
+        return [{"params": [torch.zeros(1)], "lr": each} for each in rates]
+
+    with pytest.warns(UserWarning, match=r'group 1 has lr=0.01.*"lr": 0.1 \* schedule') as told:
+        sw.optim.SGD(groups(rate, 0.01, 0.02), lr=rate)
+    assert len(told) == 1
+    optimizer = sw.optim.SGD(groups(0.1 * rate, lambda step: 0.01, 0), lr=rate)
+    for _ in range(10):
+        optimizer.step()
+    assert [group["lr"] for group in optimizer.param_groups] == [0, 0.01, 0]

@@ -116,7 +116,8 @@ class TestScheduledRate:
     def test_for_each_group(self):
         a, b, c = plain_parameters()
         groups = [{"params": a, "lr": 0.25}, {"params": b, "lr": lambda step: step / 8}]
-        optimizer = train(sw.optim.SGD(groups, lr=self.schedule), 2)
+        with pytest.warns(UserWarning, match="group 0 has lr=0.25"):
+            optimizer = train(sw.optim.SGD(groups, lr=self.schedule), 2)
         optimizer.add_param_group({"params": c})
         assert [g["lr"] for g in optimizer.param_groups] == [0.25, 0.25, self.schedule(2)]
         assert callable(groups[1]["lr"])

@@ -10,6 +10,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+import stepwell as sw
 from stepwell import schedules
 from stepwell.schedules import *  # noqa: F403
 from tests.helpers import run_python
@@ -44,6 +45,20 @@ TABLE = {
     },
     "noisy_linear_cosine_decay(lr=1, decay_steps=10, initial_variance=1.0, variance_decay=0.55, "
     "num_periods=0.5, alpha=0.0, beta=0.001, seed=3)": {10: 0.001},
+    "warmup_stable_decay(lr=2, steps=100, warmup_fraction=0.1, decay_fraction=0.2, alpha=0.5)": {
+        0: 0,
+        5: 1,
+        10: 2,
+        80: 2,
+        90: 1.5,
+        100: 1,
+        999: 1,
+    },
+    "warmup_stable_decay(lr=2, steps=9, warmup_fraction=0, decay_fraction=0, alpha=0)": {
+        0: 2,
+        8: 2,
+        9: 0,
+    },
     "warmup(schedule=1.0, steps=4, start=0.2)": {0: 0.2, 1: 0.4, 4: 1, 9: 1},
     "warmup(schedule=cosine_decay(lr=1.0, decay_steps=10, alpha=0.0), steps=2, start=0.0)": {
         0: 0,
@@ -75,6 +90,44 @@ def test_rates_repr_and_pickle(text):
     assert 0 <= schedule(10**18) < math.inf
     assert repr(schedule) == text
     assert len({pickle.loads(pickle.dumps(schedule)), schedule}) == 1
+
+
+def test_a_number_times_a_schedule_is_a_schedule():
+    base = schedules.cosine_decay(2, 10)
+    for scaled in (0.25 * base, base * 0.25, np.float32(0.25) * base, 0.5 * (0.5 * base)):
+        assert [scaled(step) for step in range(12)] == [0.25 * base(step) for step in range(12)]
+        assert eval(repr(scaled)) == pickle.loads(pickle.dumps(scaled)) == scaled
+    with pytest.raises(TypeError, match="unsupported operand"):
+        base * base
+
+
+class Holder:
+    def __init__(self, rate):
+        self.rate = rate
+
+    def state_dict(self):
+        return {"rate": self.rate}
+
+    def load_state_dict(self, state):
+        self.rate = state["rate"]
+
+
+def test_schedules_are_saved_inside_other_state(tmp_path):
+    def run(steps, held):
+        model = torch.nn.Linear(1, 1)
+        optimizer = torch.optim.SGD(model.parameters(), lr=1)
+        state = {"lambda": torch.optim.lr_scheduler.LambdaLR(optimizer, rate), "held": Holder(held)}
+        how = dict(model=model, optimizer=optimizer, state=state, max_steps=steps, progress=False)
+        with sw.Session(tmp_path, data=[torch.ones(1)], **how) as session:
+            for x in session:
+                session.minimize(model(x).sum())
+                state["lambda"].step()
+        return optimizer.param_groups[0]["lr"], state["held"].rate
+
+    rate = schedules.warmup(0.5 * schedules.cosine_decay(1, 10), 2)
+    every = [rate, *map(eval, TABLE)]
+    run(3, every)
+    assert run(5, None) == (rate(5), every)
 
 
 def test_arrays_and_tensors_are_read_once():
@@ -134,6 +187,11 @@ def test_a_growing_rate_ends_at_infinity():
         ("cosine_decay(-1, 10)", "lr must be a finite number >= 0, got -1"),
         ("cosine_decay(1, 0)", "decay_steps must be a finite number > 0, got 0"),
         ("cosine_decay(1, 10)(-1)", "step must be a finite number >= 0, got -1"),
+        ("-1 * cosine_decay(1, 10)", "factor must be a finite number >= 0, got -1"),
+        (
+            "warmup_stable_decay(1, 10, decay_fraction=1)",
+            "must add up to at most 1, got 0.05 and 1",
+        ),
         ("warmup(1, 2.5)", "steps must be a whole number >= 0, got 2.5"),
         ("exponential_decay(1, 10, -0.5)", "decay_rate must be a finite number >= 0, got -0.5"),
         ("exponential_decay(1, 10, 0.5, 'no')", "staircase must be True or False, got 'no'"),

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 from stepwell._arguments import flag
 from stepwell.checkpoint import _finding, _plain, _tensors, _tree
+from stepwell.checkpoint._averages import averaged_entries
 from stepwell.checkpoint._checkpoint_reader import CheckpointReader
 from stepwell.checkpoint._finding import PathLike
 from stepwell.checkpoint._tensorflow import TensorFlowReader
@@ -81,9 +82,11 @@ class _OwnReader:
         averages = {}  # by the weight's node, which tied weights share
         for name, optimizer in _tree.children(state.get("optimizers")).items():
             own_part = _tree.children(_tree.children(optimizer).get("stepwell"))
-            for number, node in _tree.children(own_part.get("averages")).items():
-                if owner := owners[name][number]:
-                    model, key = owner
+            weights, buffers = (
+                _tree.children(own_part.get(key)) for key in ("averages", "buffer_averages")
+            )
+            if weights:
+                for model, key, node in averaged_entries(weights, buffers, owners[name], models):
                     averages[model, str(models[model][key])] = node
         if not averages:
             raise CheckpointError(

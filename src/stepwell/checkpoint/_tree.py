@@ -22,6 +22,7 @@ from torch import Tensor
 from stepwell._compat.modules import layer_versions, set_layer_versions
 from stepwell.checkpoint import _tensors
 from stepwell.checkpoint._tensors import Fetch, Keep, Reference, Where
+from stepwell.schedules._schedule import Schedule, as_call, from_call
 
 _DEEPEST = 100
 _COLLECTIONS = {kind.__name__: kind for kind in (tuple, set, frozenset)}
@@ -106,6 +107,8 @@ def decode(node: Any, fetch: Fetch, dense: Callable[[Reference], Any] | None = N
                 return deque(walk(body["items"]), body["maxlen"])
             case "complex":
                 return complex(*walk(body))
+            case "schedule":
+                return from_call(*walk(body))
             case "array":
                 return _array(fetch(body["data"]), walk(body["dtype"]), body)
             case "scalar":
@@ -179,6 +182,8 @@ def _encode_leaf(value: Any, keep: Keep, where: Where) -> Any:
             return {"range": [value.start, value.stop, value.step]}
         case PurePath():
             return {"path": value.as_posix()}
+        case Schedule():
+            return {"schedule": encode(list(as_call(value)), keep, where)}
         case torch.device():
             return {"device": str(value)}
         case torch.dtype():

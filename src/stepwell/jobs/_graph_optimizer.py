@@ -16,8 +16,6 @@ from stepwell.jobs._problems import Problems, plain
 from stepwell.jobs._schedule import Rate
 from stepwell.optim._interface import Counts, state_of
 
-_OWN_KEYS = ("name", "groups", "masks")
-
 
 @dataclasses.dataclass
 class GraphOptimizerConfig(_optimizer.OptimizerConfig):
@@ -44,7 +42,7 @@ class GraphOptimizerConfig(_optimizer.OptimizerConfig):
             state.extras, state.counts = {}, Counts()
         _optimizer.move_schedule(optimizer, state.counts.steps if self.keeps_rate else step)
         rates = [state.rates.default] * len(optimizer.param_groups)
-        return optimizer, self._settings_hook(optimizer, rates, masks, problems)
+        return optimizer, self._settings_hook(model, optimizer, rates, masks, problems)
 
 
 def is_wanted(settings: Any) -> bool:
@@ -66,7 +64,7 @@ def configure(
     parameters["lr"] = _values.Parameter(float)
     parameters = {name: _values.Parameter(each.hint) for name, each in parameters.items()}
     settings.rest = _values.bound(
-        parameters, settings.rest, "optimizer", problems, others=_OWN_KEYS
+        parameters, settings.rest, "optimizer", problems, others=_optimizer.OWN_KEYS
     )
     for at, group in enumerate(settings.groups):
         if group.rest or not group.frozen:

@@ -37,6 +37,7 @@ _ALIASES: dict[str, tuple[str, dict[str, Any]]] = {
     "lazyadam": ("SparseAdam", {}),
     "proximalgradientdescent": ("ProximalSGD", {}),
 }
+OWN_KEYS = ("name", "groups", "masks", "average_buffers")
 OPTIONS = {name: _values.Parameter(each) for name, each in typing.get_type_hints(Options).items()}
 OPTIONS["state_dtype"] = _values.Parameter(typing.Literal["bfloat16", "float32"] | None)
 
@@ -64,6 +65,8 @@ class ApplyJobSettings(Hook):
             group.update(settings, lr=group["lr"] if callable(rate) else rate)
             for param in group["params"] if self._is_ours else ():
                 self._optimizer.set_mask(param, self._masks.get(param))
+        if self._is_ours:  # new averages start here, from what a warm start has loaded
+            state_of(self._optimizer).buffer_averages.conformed()
 
     def before_step(self, session: Session) -> None:
         if not self._is_ours:
@@ -95,7 +98,7 @@ class OptimizerConfig:
         optimizer = self.kind(groups, **arguments_of(given) if is_ours else given)
         if is_ours and step:
             move_schedule(optimizer, step)
-        return optimizer, self._settings_hook(optimizer, rates, masks, problems)
+        return optimizer, self._settings_hook(model, optimizer, rates, masks, problems)
 
     def _groups(self, model: Module, problems: Problems) -> list[dict[str, Any]]:
         """A parameter is in the first group that matches its name; the rest make up the last."""
@@ -122,11 +125,24 @@ class OptimizerConfig:
         return masks
 
     def _settings_hook(
-        self, optimizer: Any, rates: list[Rate], masks: dict[Tensor, Any], problems: Problems
+        self,
+        model: Module,
+        optimizer: Any,
+        rates: list[Rate],
+        masks: dict[Tensor, Any],
+        problems: Problems,
     ) -> ApplyJobSettings:
         with problems.catching("optimizer.masks"):
             for masked, values in masks.items():
                 optimizer.set_mask(masked, values)
+        if self.settings.average_buffers and not self.averages:
+            problems.add(
+                "optimizer.average_buffers", "this needs optimizer.ema_decay, such as 0.999"
+            )
+        elif self.settings.average_buffers:
+            with problems.catching("optimizer.average_buffers"):
+                optimizer.average_buffers(model)
+                state_of(optimizer).buffer_averages.reset()
         return ApplyJobSettings(optimizer, rates, masks)
 
 
@@ -146,8 +162,7 @@ def configure(settings: _schema.Optimizer, problems: Problems) -> OptimizerConfi
     if is_ours:
         parameters.pop("**", None)
         parameters |= OPTIONS
-    own_keys = ("name", "groups", "masks")
-    settings.rest = _values.bound(parameters, settings.rest, "optimizer", problems, others=own_keys)
+    settings.rest = _values.bound(parameters, settings.rest, "optimizer", problems, others=OWN_KEYS)
     arguments = arguments_of(settings.rest) if is_ours else settings.rest
     trial = _tried(kind, arguments, "optimizer", problems)
     in_groups = {

@@ -14,7 +14,6 @@ from stepwell.jobs._values import Parameter, bound, is_valid, parameters_of
 
 Rate = float | Callable[[int], float]
 _COMBINATORS = ("Schedule", "floor", "warmup")
-_LENGTHS = ("decay_steps", "max_steps")  # by default, the steps that the run has left
 _OWN_KEYS = ("name", "warmup_steps", "minimum")
 
 
@@ -57,6 +56,8 @@ class ScheduleConfig:
             arguments[name] = max(left, 1)
         if "lr" in self.parameters:
             arguments.setdefault("lr", lr)
+        if settings.warmup_steps and self.make is schedules.warmup_stable_decay:
+            arguments.setdefault("warmup_fraction", 0)
         if self.parts:
             starts = [0, *arguments["boundaries"]]
             if len(starts) != len(self.parts):
@@ -72,7 +73,13 @@ class ScheduleConfig:
         return schedules.warmup(rate, settings.warmup_steps) if settings.warmup_steps else rate
 
     def _lengths(self) -> list[str]:
-        return [n for n in _LENGTHS if n in self.parameters and n not in self.settings.rest]
+        names = _length_names(self.make)
+        return [n for n in names if n in self.parameters and n not in self.settings.rest]
+
+
+def _length_names(make: Callable[..., Any]) -> tuple[str, ...]:
+    """The arguments that are by default the steps that the run has left."""
+    return ("steps",) if make is schedules.warmup_stable_decay else ("decay_steps", "max_steps")
 
 
 def configure(settings: _schema.Schedule, key: str, problems: Problems) -> ScheduleConfig | None:
@@ -83,7 +90,7 @@ def configure(settings: _schema.Schedule, key: str, problems: Problems) -> Sched
     if (make is schedules.join) != bool(settings.schedules):
         problems.add(below(key, "schedules"), 'a list of schedules goes with name = "join"')
     optional = {
-        name: Parameter(each.hint, each.required and name not in ("lr", *_LENGTHS))
+        name: Parameter(each.hint, each.required and name not in ("lr", *_length_names(make)))
         for name, each in parameters.items()
         if name != "schedules"
     }

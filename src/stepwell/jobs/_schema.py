@@ -79,6 +79,7 @@ class Optimizer:
     name: str = "AdamW"
     groups: list[Group] = field(default_factory=list)
     masks: list[Mask] = field(default_factory=list)
+    average_buffers: bool | None = None  # None, so that an older run's settings show no change
     rest: dict[str, Any] = field(default_factory=dict)
 
 

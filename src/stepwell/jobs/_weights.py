@@ -7,12 +7,13 @@ import dataclasses
 from typing import Any
 
 from stepwell.checkpoint import _finding, _plain, _tree
+from stepwell.checkpoint._averages import averaged_entries
 from stepwell.checkpoint._checkpoint_reader import CheckpointReader
 from stepwell.checkpoint._reader import Reader, open_reader
 from stepwell.checkpoint._retention import SESSION_MANIFEST
 from stepwell.checkpoint._tensorflow import TensorFlowReader
 from stepwell.errors import CheckpointError
-from stepwell.optim._interface import KEY
+from stepwell.optim._interface import BUFFERS, KEY
 from stepwell.porting._view import read_state
 
 Values = dict[str, Any]
@@ -96,9 +97,10 @@ def _with_averages(state: Any) -> dict[str, Values]:
     """The models' states, or nothing if there is no average. Tied weights are one tensor."""
     models, averages = state["models"], {}
     for name, optimizer in state["optimizers"].items():
-        for number, average in optimizer.get(KEY, {}).get("averages", {}).items():
-            if owner := state["session"]["parameter_names"][name][number]:
-                averages[id(models[owner[0]][owner[1]])] = average
+        if weights := optimizer.get(KEY, {}).get("averages"):
+            buffers, owners = optimizer[KEY].get(BUFFERS, {}), state["session"]["parameter_names"]
+            for model, key, average in averaged_entries(weights, buffers, owners[name], models):
+                averages[id(models[model][key])] = average
     return {
         name: {key: averages.get(id(value), value) for key, value in values.items()}
         for name, values in models.items()

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Unpack, cast
 
 import torch
 from torch import Tensor
+from torch.nn import Module
 from torch.optim.optimizer import Optimizer, ParamsT
 
 from stepwell._arguments import number
@@ -118,7 +119,10 @@ class FusedOptimizer(Optimizer):
     def averaged(self) -> Iterator[None]:
         """Put the averaged weights in the model for the length of a `with` block.
 
-        Buffers, such as batch-norm statistics, are not averaged and stay as they are.
+        Buffers, such as batch-norm statistics, are replaced only after `average_buffers`.
+
+        Raises:
+            StepwellError: If the optimizer has no `ema_decay`.
         """
         state = self._fused_state
         if state.options.ema_decay is None:
@@ -127,6 +131,7 @@ class FusedOptimizer(Optimizer):
             yield
             return
         averages = {p: extras[AVERAGE] for p, extras in state.extras.items() if AVERAGE in extras}
+        averages.update(state.buffer_averages.conformed())
         raw = state.raw_weights = {param: param.detach().clone() for param in averages}
         try:
             _assign(averages)
@@ -134,6 +139,35 @@ class FusedOptimizer(Optimizer):
         finally:
             _assign(raw)
             state.raw_weights = None
+
+    def average_buffers(self, model: Module) -> None:
+        """Have the model's floating-point buffers join the weight average and `averaged()`.
+
+        Averaged weights do not fit the live batch-norm statistics, so call this for a model that
+        has any. Each average starts from its buffer's value at this call, unless
+        `load_state_dict` has already given it one. It is saved in `state_dict()`.
+
+        Args:
+            model: The module whose buffers, with its children's, are to be averaged.
+
+        Raises:
+            StepwellError: If the optimizer has no `ema_decay`, or this is inside `averaged()`.
+
+        Example:
+            >>> optimizer = SGD(model.parameters(), lr=0.1, ema_decay=0.999)
+            >>> optimizer.average_buffers(model)
+        """
+        state = self._fused_state
+        if not isinstance(model, Module):
+            raise TypeError(f"model must be a torch.nn.Module, got {model!r}")
+        if state.options.ema_decay is None:
+            raise StepwellError(
+                "average_buffers() needs an optimizer made with ema_decay, such as 0.999"
+            )
+        if state.raw_weights is not None:
+            raise StepwellError("average_buffers() cannot be called inside averaged()")
+        state.buffer_averages.add(model)
+        self._stepper.forget()
 
     def set_mask(self, param: Tensor, mask: Any) -> None:
         """Multiply each update of `param` by a copy of `mask`, of the same shape; None removes it.
@@ -189,7 +223,7 @@ class FusedOptimizer(Optimizer):
         def add_own_part(_: Optimizer, saved: dict[str, Any]) -> None:
             part = _state_dict.own_part(self._view(), saved["param_groups"])
             if distributed_state_dict.is_calling():
-                _distributed_checkpoint.fold(self._view(), saved, part)
+                _distributed_checkpoint.fold(self._view(), saved, part, _state_dict.TABLES)
             else:
                 saved[_state_dict.KEY] = part
 

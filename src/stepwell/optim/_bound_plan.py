@@ -40,7 +40,8 @@ _COMPLETED_ON_DEVICE = {
 class BoundPlan:
     """A kernel plan, with what it assumes of the optimizer.
 
-    Its operands are the persistent ones, a gradient for each parameter, and sparse gradients' rows.
+    Its operands are the persistent ones, a gradient for each parameter, one that is always absent
+    for each averaged buffer, and sparse gradients' rows.
     """
 
     def __init__(
@@ -59,14 +60,17 @@ class BoundPlan:
 
         tracer = Tracer(view, numbers)
         traces = {i: tracer.trace(members[i], by_rows=k.by_rows) for i, k in self._kinds.items()}
-        self._traces = list(dict.fromkeys(traces.values()))  # each has a row of settings
-        settings_rows = {traced: row for row, traced in enumerate(self._traces)}
         self._persistent = persistent = PersistentOperands(view, members, traces)
+        buffers = persistent.buffer_positions
+        for_buffers = [tracer.trace_buffer_average()] if buffers else []
+        self._traces = [*dict.fromkeys(traces.values()), *for_buffers]  # each has a row of settings
+        settings_rows = {traced: row for row, traced in enumerate(self._traces)}
 
+        self._gates = len(params) + len(buffers)
         by_rows = [index for index, kind in self._kinds.items() if kind.by_rows]
-        self._rows_at = {i: persistent.count + len(params) + n for n, i in enumerate(by_rows)}
-        operands = persistent.gather(view, params) or []
-        operands += [None] * (len(params) + len(by_rows))
+        self._rows_at = {i: persistent.count + self._gates + n for n, i in enumerate(by_rows)}
+        self._blanks = [None] * (len(buffers) + len(by_rows))
+        operands = [*(persistent.gather(view, params) or ()), *[None] * len(params), *self._blanks]
         stand_ins, jobs = operands.copy(), {}
         for index, traced in traces.items():
             gate = persistent.count + index
@@ -74,6 +78,10 @@ class BoundPlan:
             positions = {**persistent.positions[index], GRADIENT: gate}
             rows, shards = self._rows_at.get(index, 0), _tensors.shard_groups(params[index])
             jobs[index] = Job(traced.program, positions, gate, settings_rows[traced], rows, shards)
+        for index, positions in enumerate(buffers, len(params)):
+            gate, (traced,) = persistent.count + index, for_buffers
+            stand_ins[gate], positions = operands[positions[AVERAGE]], {**positions, GRADIENT: gate}
+            jobs[index] = Job(traced.program, positions, gate, settings_rows[traced])
         self.is_sharded = any(job.shared_with for job in jobs.values())
         self.executor = self._executor(jobs, stand_ins)
         self.device: torch.device | None = self.executor.device
@@ -100,7 +108,7 @@ class BoundPlan:
             if numbers != self._settings[row]:
                 self.executor.settings[row, : len(numbers)] = self._settings[row] = numbers
         operands += gradients
-        operands += [None] * len(self._rows_at)
+        operands += self._blanks
         layouts = self._guard.read(operands)
         if layouts == self._last_fit:
             return operands
@@ -168,7 +176,7 @@ class BoundPlan:
         if not fits_one_device(list(jobs.values()), operands):
             return Plan(list(jobs.values()), operands, lengths)
         scalars = {row: _device_scalars(traced) for row, traced in enumerate(self._traces)}
-        return DevicePlan(jobs, len(self._params), operands, lengths, scalars)
+        return DevicePlan(jobs, self._gates, operands, lengths, scalars)
 
     def _prepare(self, view: OptimizerView, index: int, gradient: Any) -> Prepared:
         options, noise = view.state.options, None

@@ -32,8 +32,10 @@ def create_state(view: OptimizerView) -> None:
             prepare_slots(view, member, tracer.trace(member))
 
 
-def fold(view: OptimizerView, saved: dict[str, Any], part: dict[str, Any]) -> None:
-    """Put our own part's tensors among the parameters' state, and its counts in the groups."""
+def fold(
+    view: OptimizerView, saved: dict[str, Any], part: dict[str, Any], tables: list[str]
+) -> None:
+    """Put our own part's `tables` among the parameters' state, and the rest in the groups."""
     numbers = [number for group in saved["param_groups"] for number in group["params"]]
     trained = {
         n: p for n, p in zip(numbers, parameters_in(view.groups), strict=True) if p.requires_grad
@@ -44,7 +46,7 @@ def fold(view: OptimizerView, saved: dict[str, Any], part: dict[str, Any]) -> No
             if AVERAGE not in view.state.extras.get(param, {}):
                 part["averages"][number] = EXTRAS[AVERAGE].create(param, param)
     for name, entry in part.items():
-        if not isinstance(entry, dict):
+        if name not in tables:
             for group in saved["param_groups"]:
                 group[_PREFIX + name] = entry
             continue

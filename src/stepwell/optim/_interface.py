@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from typing import Any, overload
 
 from torch import Tensor
+from torch.nn import Module
 from torch.optim import Optimizer
 
 from stepwell.optim._base import FusedOptimizer
@@ -19,7 +20,7 @@ from stepwell.optim._options import FusedOptions, Options
 from stepwell.optim._rates import Group
 from stepwell.optim._slots import SlotSpec
 from stepwell.optim._state import Gradients, OptimizerState, StepInputs
-from stepwell.optim._state_dict import KEY
+from stepwell.optim._state_dict import BUFFERS, KEY
 from stepwell.optim._tensors import unwrap
 from stepwell.optim._trace import STEP
 from stepwell.optim._tracer import Tracer
@@ -27,6 +28,7 @@ from stepwell.optim._view import members_of, parameters_in
 
 __all__ = [
     "AVERAGE",
+    "BUFFERS",
     "EXTRAS",
     "KEY",
     "LAST_UPDATE",
@@ -45,6 +47,7 @@ __all__ = [
     "backends_of",
     "checked_mask",
     "forget_plan",
+    "live_statistics",
     "members_of",
     "option_of",
     "parameters_in",
@@ -74,6 +77,21 @@ def raw_weights_of(optimizers: Iterable[Optimizer]) -> dict[Tensor, Tensor]:
     """What training goes on from, for each tensor that `averaged()` has replaced for now."""
     states = filter(None, map(state_of, optimizers))
     return {tensor: raw for state in states for tensor, raw in (state.raw_weights or {}).items()}
+
+
+def live_statistics(optimizers: Iterable[Optimizer], models: Iterable[Module]) -> list[str]:
+    """The names of the layers whose running statistics `averaged()` would leave as they are."""
+    states = filter(None, map(state_of, optimizers))
+    averaged = {each.live for state in states for each in state.buffer_averages.buffers.values()}
+    return [
+        name
+        for model in models
+        for name, layer in model.named_modules()
+        if layer.training
+        and isinstance(mean := getattr(layer, "running_mean", None), Tensor)
+        and getattr(layer, "track_running_stats", False)
+        and mean not in averaged
+    ]
 
 
 def apply_gradients(optimizer: FusedOptimizer, inputs: StepInputs) -> None:

@@ -1,4 +1,4 @@
-"""The operands that stay from step to step: parameters, their slots, and our extras."""
+"""The operands that stay from step to step: parameters, slots, extras and averaged buffers."""
 
 from __future__ import annotations
 
@@ -45,17 +45,27 @@ class PersistentOperands:
                 self.positions[index][key] = self.count
                 self.count += 1
 
+        self._buffers = list(view.state.buffer_averages.buffers.values())
+        self.buffer_positions = []  # of those that can be averaged as they are now
+        for each in self._buffers:
+            if each.conform():
+                self.buffer_positions.append({WEIGHT: self.count, AVERAGE: self.count + 1})
+                self.wrapped |= _tensors.is_wrapped(each.live)
+            self.count += 2
+
     def gather(self, view: OptimizerView, params: list[Tensor]) -> list[Any] | None:
         """The tensors as they are now, or None if groups or state were rearranged."""
         objects, sizes = _structure(view, params)
         if sizes != self._structure[1] or not all(map(is_, objects, self._structure[0])):
             return None
-        tensors = self._params.copy()
+        tensors: list[Any] = self._params.copy()
         try:
             for pick, tables in self._columns:
                 tensors += map(pick, tables)
         except KeyError:
             return None
+        for each in self._buffers:
+            tensors += each.live, each.average
         return list(map(_tensors.unwrap, tensors)) if self.wrapped else tensors
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import warnings
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -21,6 +22,10 @@ _LOWEST_RATE = -1e-12
 
 
 class Rates:
+    """The schedules of an optimizer's groups, and the rates that it last wrote into them."""
+
+    _has_warned = False
+
     def __init__(self, default: Rate) -> None:
         self.default = default
         self._schedules: dict[int, Callable[[int], float]] = {}  # by the group's position
@@ -46,6 +51,15 @@ class Rates:
             group["lr"] = self._written[index] = first_rate(schedule, step)
         else:
             self._schedules.pop(index, None)
+            if callable(self.default) and schedule and not self._has_warned:
+                self._has_warned = True
+                warnings.warn(
+                    f"Parameter group {index} has lr={schedule!r}, so it will not follow the "
+                    f"optimizer's schedule, {self.default!r}. Give the group a scaled schedule, "
+                    'such as "lr": 0.1 * schedule, or for a fixed rate "lr": lambda step: '
+                    f"{float(schedule)!r}.",
+                    stacklevel=2,
+                )
         self._initial[index] = number("lr", group["lr"])
 
     def move_to(self, groups: list[Group], step: int) -> None:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from torch import Tensor
 
+from stepwell.optim._buffer_averages import BufferAverages
 from stepwell.optim._counts import Counts
 from stepwell.optim._options import FusedOptions
 from stepwell.optim._rates import Rates
@@ -34,6 +35,7 @@ class OptimizerState:
     counts: Counts = dataclasses.field(default_factory=Counts)
     # Each parameter's average, mask and last update. `optimizer.state` has only torch's keys.
     extras: TensorTable = dataclasses.field(default_factory=dict)
+    buffer_averages: BufferAverages = dataclasses.field(default_factory=BufferAverages)
     grad_norm: float | Tensor | None = None  # of the last step; a tensor while it is on a GPU
     raw_weights: dict[Tensor, Tensor] | None = None  # the live weights, inside `averaged()`
     # On a parameter server: each part's parameter and first element in the workers' optimizer.
@@ -59,5 +61,7 @@ class OptimizerState:
         del pickled["_raw_weights"]
         return cls(
             FusedOptions(**options, like_tensorflow=like_tensorflow),
-            *(pickled.pop(name) for name in ("_rates", "_counts", "_extras", "_grad_norm")),
+            **{
+                name: pickled.pop(f"_{name}") for name in ("rates", "counts", "extras", "grad_norm")
+            },
         )

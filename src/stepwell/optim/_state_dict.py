@@ -24,7 +24,9 @@ from stepwell.optim._view import Member, OptimizerView, members_of
 
 KEY = "stepwell"  # torch's loader ignores top-level keys that it does not know
 VERSION = 1
+BUFFERS = "buffer_averages"  # in our part, if there are any
 _SAVED_NAMES = {AVERAGE: "averages", MASK: "masks", LAST_UPDATE: "last_updates"}
+TABLES = list(_SAVED_NAMES.values())  # the entries of our part that go by parameter
 
 
 def own_part(view: OptimizerView, groups: list[Group]) -> dict[str, Any]:
@@ -33,6 +35,8 @@ def own_part(view: OptimizerView, groups: list[Group]) -> dict[str, Any]:
     extras = {n: view.state.extras.get(m.param, {}) for n, m in _numbered(view, groups).items()}
     for key, saved_name in _SAVED_NAMES.items():
         part[saved_name] = {n: found[key] for n, found in extras.items() if key in found}
+    if buffers := view.state.buffer_averages.state_dict():
+        part[BUFFERS] = buffers
     return part
 
 
@@ -54,7 +58,7 @@ class Loader:
             )
         part = saved.get(KEY)
         if part is None:
-            saved, part = _distributed_checkpoint.unfold(saved, list(_SAVED_NAMES.values()))
+            saved, part = _distributed_checkpoint.unfold(saved, TABLES)
         groups = self._merged_groups(view, saved["param_groups"])
         self._members = _numbered(view, groups)
         self._slots, state = {}, view.state
@@ -66,6 +70,7 @@ class Loader:
                 }
 
         self._extras, self._counts = state.extras, state.counts
+        self._buffer_averages = state.buffer_averages
         if part or KEY in saved:
             self._take_own_part(state, part)
             return {"state": {}, "param_groups": groups}
@@ -78,6 +83,7 @@ class Loader:
     def install(self, view: OptimizerView) -> None:
         view.slots.update(self._slots)
         view.state.extras, view.state.counts = self._extras, self._counts
+        view.state.buffer_averages = self._buffer_averages
         view.state.rates.move_to(view.groups, self._counts.steps)
 
     def _take_own_part(self, state: OptimizerState, part: Mapping[str, Any]) -> None:
@@ -93,6 +99,8 @@ class Loader:
                 f"The saved state is incomplete: its {KEY!r} lacks {', '.join(missing)}"
             )
         self._counts = Counts(*(integer(field.name, part[field.name]) for field in fields))
+        if state.options.ema_decay is not None:
+            self._buffer_averages = state.buffer_averages.loaded(part.get(BUFFERS, {}))
         # A mask that the saved state says nothing about stays, as options do.
         self._extras = {p: {MASK: e[MASK]} for p, e in state.extras.items() if MASK in e}
         for key, saved_name in _SAVED_NAMES.items():

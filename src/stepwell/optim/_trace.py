@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -120,6 +121,15 @@ def trace(
         sweeps.append(Sweep({STEP: values.tensor(STEP) + 1}))
     program = Program(sweeps, measure=norm, compact=GRADIENT if variant.by_rows else None)
     return TracedStep(program, reads, specs)
+
+
+def trace_buffer_average(sources: Sequence[Source]) -> TracedStep:
+    """The step of a tensor that has an average and never a gradient."""
+    reads, buffer, average = Reads(sources), values.tensor(WEIGHT), values.tensor(AVERAGE)
+    moved = _average(buffer, Settings(reads, OPTIONS), Settings(reads, STEP_NUMBERS))
+    # An attention mask holds infinities, whose difference would be NaN.
+    stores = {AVERAGE: where(abs(average) < math.inf, moved, buffer)}
+    return TracedStep(Program([Sweep(stores, idle=True)]), reads, {})
 
 
 def _prepared_gradient(

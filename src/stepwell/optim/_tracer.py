@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from stepwell.optim._extras import MASK
-from stepwell.optim._trace import TracedStep, Variant, step_numbers, trace
+from stepwell.optim._trace import TracedStep, Variant, step_numbers, trace, trace_buffer_average
 from stepwell.optim._view import Member, OptimizerView
 
 
@@ -34,3 +34,6 @@ class Tracer:
             sources = member.group, vars(state.options), self._numbers
             self._known[key] = trace(rule.rule, sources, variant, always_counts=rule.always_counts)
         return self._known[key]
+
+    def trace_buffer_average(self) -> TracedStep:
+        return trace_buffer_average([{}, vars(self._view.state.options), self._numbers])

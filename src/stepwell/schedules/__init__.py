@@ -15,6 +15,7 @@ from stepwell.schedules._decay import (
 )
 from stepwell.schedules._piecewise import piecewise_constant, shifted_piecewise
 from stepwell.schedules._schedule import Schedule
+from stepwell.schedules._stable import warmup_stable_decay
 
 __all__ = [
     "Schedule",
@@ -31,4 +32,5 @@ __all__ = [
     "polynomial_decay",
     "shifted_piecewise",
     "warmup",
+    "warmup_stable_decay",
 ]

@@ -28,7 +28,13 @@ from stepwell.optim._interface import (
 Placement: TypeAlias = str | Callable[[str, Tensor], int]
 Table: TypeAlias = nn.Embedding | nn.EmbeddingBag
 STRATEGIES = ("by_size", "round_robin")
-SHADOWED = ("averaged", "last_update", "reset_state", "set_mask")  # while connected
+SHADOWED = (
+    "average_buffers",
+    "averaged",
+    "last_update",
+    "reset_state",
+    "set_mask",
+)  # while connected
 
 
 class Piece(NamedTuple):

@@ -67,6 +67,7 @@ class Replica:
         optimizer = self._link.optimizer
         state_of(optimizer).remote_step = self._step
         vars(optimizer).update(
+            average_buffers=_refuse_buffers,
             averaged=self._averaged,
             last_update=self._last_update,
             reset_state=functools.partial(_refuse, "reset_state"),
@@ -200,6 +201,8 @@ def new_replica(
         raise TypeError(f"Servers run only stepwell's optimizers, got {type(optimizer)}")
     if state_of(optimizer).options.gradient_noise:
         raise ValueError("Servers cannot add gradient_noise. Add noise on the workers.")
+    if state_of(optimizer).buffer_averages.buffers:
+        _refuse_buffers()
     if any(map(is_distributed, parameters_in(optimizer.param_groups))):
         raise ValueError("Servers cannot hold parameters that are already sharded as DTensors")
     if any(map(is_lazy, parameters_in(optimizer.param_groups))):
@@ -216,6 +219,10 @@ def new_replica(
     return Replica(
         Link(place, optimizer, layout, aggregate=aggregate, timeout=timeout, row_means=row_means)
     )
+
+
+def _refuse_buffers(*_: object, **__: object) -> NoReturn:
+    raise ValueError("Servers cannot average buffers, which stay on the workers")
 
 
 def _refuse(method: str, *_: object, **__: object) -> NoReturn:
