@@ -295,19 +295,6 @@ class FusedOptimizer(Optimizer):
         )
         return OptimizerView(self.param_groups, self.state, self._fused_state, rule)
 
-    # The session's spellings, until it uses `state_of`.
-    @property
-    def _options(self) -> dict[str, Any]:
-        return vars(self._fused_state.options)
-
-    @property
-    def _grad_norm(self) -> float | Tensor | None:
-        return self._fused_state.grad_norm
-
-    @property
-    def _raw_weights(self) -> dict[Tensor, Tensor] | None:
-        return self._fused_state.raw_weights
-
     # The rest is for stepwell's own subclasses to override.
 
     def _before_step(self, inputs: StepInputs) -> StepInputs:

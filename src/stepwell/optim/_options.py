@@ -111,7 +111,3 @@ def checked_options(
         clip_epsilon=clip_epsilon,
         like_tensorflow=like_tensorflow,
     )
-
-
-def option_of(optimizer: object, name: str) -> Any:
-    return getattr(optimizer, "_options", {}).get(name)
