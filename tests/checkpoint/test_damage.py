@@ -156,3 +156,61 @@ def test_the_manifest_is_strict_json(tmp_path):
     fields = json.loads((path / "manifest.json").read_text(), parse_constant=pytest.fail)
     assert fields["metrics"] == {"a": "nan", "b": "-inf", "c": 0.1}
     assert str(load(tmp_path).metrics) == "{'a': nan, 'b': -inf, 'c': 0.1}"
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        dict(step=float("inf")),
+        dict(step=2.5),
+        dict(step=10**400),
+        dict(time=float("nan")),
+        dict(time=10**400),
+        dict(metrics={"loss": "x" * 10**6}),
+        dict(files={"state.json": dict(format="tree", parts=[[float("inf"), 0]])}),
+        dict(provisional=3),
+    ],
+)
+def test_an_edited_manifest_is_refused_in_few_words(tmp_path, edit):
+    path = save(tmp_path, 1, 2)
+    with edited_manifest(path) as fields:
+        fields.update(edit)
+    with pytest.raises(DamageError, match=r"manifest\.json is malformed") as caught:
+        load_checkpoint(path)
+    assert len(str(caught.value)) < 500
+    with pytest.warns(UserWarning, match="set aside"):
+        assert load(tmp_path).step == 1
+
+
+def test_a_deep_manifest_is_refused(tmp_path):
+    path, rest = save(tmp_path, 1), b'"step": ' + b"[" * 10**5
+    (path / "manifest.json").write_bytes(b'{"crc32c": "%08x",\n' % google_crc32c.value(rest) + rest)
+    with pytest.raises(DamageError, match="malformed"):
+        load_checkpoint(path)
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        "[" * 10**5 + "]" * 10**5,
+        "[" * 700 + "]" * 700,
+        "Infinity",
+        '{"deque": {"items": [], "maxlen": 1%s}}' % ("0" * 30),
+        '{"device": "%s"}' % ("x" * 10**6),
+        '{"tensor": {"file": "model.safetensors", "name": "b", "dtype": "int64", '
+        '"shape": [-1, -1]}}',
+        '{"tensor": {"file": "model.safetensors", "name": "b", "dtype": "int64", "shape": [], '
+        '"order": [5]}}',
+    ],
+    ids=range(7),
+)
+def test_an_edited_tree_is_refused_in_few_words(tmp_path, value):
+    path = save(tmp_path, 1)
+    text = b'{"dict": [["models", {"dict": [["m", {"dict": [["w", %s]]}]]}]]}' % value.encode()
+    (path / "state.json").write_bytes(text)
+    with edited_manifest(path) as fields:
+        fields["files"]["state.json"]["parts"] = [[len(text), google_crc32c.value(text)]]
+    for read in (load, lambda folder: load_variable(folder, "w")):
+        with pytest.raises(CheckpointError, match=r"Was it edited|has no variable") as caught:
+            read(tmp_path)
+        assert len(str(caught.value)) < 500

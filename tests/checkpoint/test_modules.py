@@ -3,9 +3,10 @@ import torch
 from torch import distributed, nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
+import stepwell as sw
 from stepwell.checkpoint._modules import load_module, mismatches, module_state, parameter_keys
 from stepwell.errors import CheckpointError
-from tests.checkpoint.runs import described, round_trip
+from tests.checkpoint.runs import described, load, round_trip, save
 
 
 class Net(nn.Module):
@@ -157,3 +158,29 @@ def test_layers_that_save_and_load_in_their_own_way(tmp_path, build):
 def test_a_model_on_the_meta_device_is_refused():
     (found,) = mismatches(nn.PReLU(device="meta"), nn.PReLU().state_dict())
     assert "meta device" in found
+
+
+@pytest.mark.parametrize("how", ["warm start", "two models", "resume"])
+def test_differing_tensors_for_a_tied_one_give_a_warning(tmp_path, how):
+    def build(*, tied):
+        model = nn.Sequential(nn.Embedding(7, 4), nn.Linear(4, 7, bias=False))
+        if tied:
+            model[1].weight = model[0].weight
+        return model
+
+    def load_into(model, folder):
+        if how == "resume":
+            load_module(model, load(folder).state["models"]["model"])
+        else:
+            sw.init_from_checkpoint(
+                folder, model if how == "warm start" else {"0": model[0], "1": model[1]}
+            )
+
+    equal = build(tied=False)
+    equal[1].weight.data = equal[0].weight.data.fill_diagonal_(torch.nan).clone()
+    for name, model in dict(tied=build(tied=True), equal=equal, untied=build(tied=False)).items():
+        save(tmp_path / name, 1, state={"models": {"model": model.state_dict()}})
+    load_into(build(tied=True), tmp_path / "tied")
+    load_into(build(tied=True), tmp_path / "equal")
+    with pytest.warns(UserWarning, match=r"1\.weight overwrites 0\.weight.*assignment_map"):
+        load_into(build(tied=True), tmp_path / "untied")

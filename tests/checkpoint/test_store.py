@@ -15,7 +15,7 @@ import safetensors.torch
 import torch
 
 from stepwell import storage
-from stepwell.checkpoint import _staging, latest_checkpoint
+from stepwell.checkpoint import _staging, best_checkpoint, latest_checkpoint
 from stepwell.checkpoint._store import Store
 from stepwell.errors import CheckpointError
 from stepwell.formats import checksum
@@ -329,3 +329,34 @@ def test_large_files_bypass_the_page_cache_where_they_may(allowed, tmp_path, mon
     assert sorted(asked) == ["model.safetensors", "state.safetensors"]
     file = tmp_path / "step-00000001" / "model.safetensors"
     assert torch.equal(safetensors.torch.load_file(file)["w"], odd["w"])
+
+
+def test_a_provisional_value_is_the_best_only_while_it_is_the_newest(tmp_path):
+    with opened(tmp_path, keep=1, keep_best="loss") as store:
+        store.save(1, state_of(1), {"loss": 2})
+        store.save(2, state_of(2), {"loss": 1}, provisional=["loss", "absent"], background=False)
+        assert steps(tmp_path) == [1, 2]
+        assert best_checkpoint(tmp_path).endswith("2")
+    with opened(tmp_path, keep=2, keep_best="loss") as store:
+        store.save(3, state_of(3), {"loss": 3}, background=False)
+        assert steps(tmp_path) == [1, 2, 3]
+        assert best_checkpoint(tmp_path).endswith("1")
+        store.save(4, state_of(4), {"loss": 3}, background=False)
+    assert steps(tmp_path) == [1, 3, 4]
+
+
+@pytest.mark.parametrize(
+    ("saves", "kept"),
+    [
+        ([({"loss": 1}, ["loss"]), ({}, [])], 1),
+        ([({"loss": 1}, ["loss"]), ({"loss": 1}, [])], 2),
+        ([({"loss": 1}, []), ({"loss": 9}, ["loss"])], 2),
+    ],
+)
+def test_a_step_that_is_saved_again_knows_which_values_are_final(tmp_path, saves, kept):
+    with opened(tmp_path, keep=1, keep_best="loss") as store:
+        store.save(1, state_of(1), {"loss": 2})
+        for metrics, provisional in saves:
+            store.save(2, state_of(2), metrics, provisional=provisional)
+        store.save(3, state_of(3), {})
+    assert steps(tmp_path) == [kept, 3]

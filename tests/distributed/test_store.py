@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Shard, distribute_tensor
 
+import stepwell as sw
 from stepwell.checkpoint import _manifest, _shards
 from stepwell.checkpoint._checkpoint_reader import CheckpointReader
 from stepwell.checkpoint._store import Store
@@ -73,6 +74,29 @@ def saves_are_pruned_and_leave_nothing_behind(folder, rank):
         assert_loads(store, 3)
         assert runs.names(folder) == ["step-00000002", "step-00000003.1"]
         assert not [key for key in team().store.list_keys() if store._writers._attempt in key]
+
+
+@case
+def only_the_chief_looks_for_a_folder_that_is_not_there(folder, rank):
+    """NFS would remember the answer."""
+    run, early, stat, listdir = folder / "new", [], os.stat, os.listdir
+
+    def watched(real):
+        def call(path, *args, **options):
+            if str(path).startswith(str(run)) and "new" not in listdir(folder):
+                early.append(path)
+            return real(path, *args, **options)
+
+        return call
+
+    if not rank:
+        folder.mkdir(exist_ok=True)
+    dist.barrier()
+    with mock.patch.multiple(os, stat=watched(stat), listdir=watched(listdir)):
+        session = sw.Session(run, model=torch.nn.Linear(1, 1), max_steps=0, progress=False)
+        dist.barrier()
+        with session:
+            assert bool(early) == (rank == 0)
 
 
 @case

@@ -124,6 +124,26 @@ def test_the_best_step_is_saved_and_kept_over_restarts(tmp_path):
     assert sw.load_variable(sw.best_checkpoint(tmp_path), "weight") == -3
 
 
+@pytest.mark.parametrize("format", ["stepwell", "tensorflow"])
+def test_the_best_few_are_saved_and_kept_over_restarts(format, tmp_path):
+    saved = []
+    for limit in (5, 9):
+        saver = sw.hooks.Checkpointer(
+            keep=1,
+            keep_best="score",
+            best_count=3,
+            format=format,
+            after_save=lambda step, _: saved.append(step),
+        )
+        hooks = [saver, scores([1, 5, 4, 6, 7, 3, 4, 9, 9], prefix="")]
+        train(tmp_path, data=[1], max_steps=limit, hooks=hooks)
+    assert saved == [1, 2, 3, 5, 6, 9]
+    kept = [path for path in tmp_path.iterdir() if path.is_dir() or path.suffix == ".index"]
+    assert sorted(sw.load_checkpoint(path).step for path in kept) == [1, 3, 6, 9]
+    with pytest.raises(ValueError, match="best_count=2 needs keep_best"):
+        sw.hooks.Checkpointer(best_count=2)
+
+
 @pytest.mark.parametrize("background", [False, True])
 def test_listeners_hear_of_every_save_and_change_no_bits(background, tmp_path):
     calls = []

@@ -6,7 +6,6 @@ import contextlib
 import ctypes
 import functools
 import itertools
-import json
 import math
 import weakref
 from collections import deque
@@ -64,7 +63,7 @@ class CheckpointReader:
     def tree(self, name: str = "state") -> Any:
         """The saved state, or another of the trees, as JSON."""
         with self.explained():
-            return json.loads(self._first_part(self.manifest.trees[name]))
+            return _tree.parse(self._first_part(self.manifest.trees[name]))
 
     def decode(self, node: Any, *, leave: Callable[[Reference], bool] = lambda _: False) -> Any:
         """Read a node of the tree. Tensors in it that were tied are one tensor again.
@@ -127,6 +126,8 @@ class CheckpointReader:
             if same := [piece for held, piece in pieces if held == box]:
                 return self._tensor(same[0])
             dtype, filled = _tensors.dtype_named(reference["dtype"]), 0
+            if math.prod(box.shape) * dtype.itemsize > sum(self._sizes.values()):
+                raise ValueError(f"{reference['name']} is larger than all the files")
             result = allocate_like(torch.empty(box.shape, dtype=dtype, device="cpu"), dtype)
             for held, piece in pieces:
                 if count := math.prod((common := held.overlap(box)).shape):
@@ -161,7 +162,7 @@ class CheckpointReader:
         span = self._spans[name][reference["name"]]
         dtype = _tensors.dtype_named(reference["dtype"])
         is_part = not span[1] or span in self._checksums[name]
-        if not is_part or span[1] != math.prod(shape) * dtype.itemsize:
+        if not is_part or min(shape, default=0) < 0 or span[1] != math.prod(shape) * dtype.itemsize:
             raise ValueError(f"{reference['name']} does not fit its place in {name}")
         if rows is not None:
             row, count = span[1] // shape[0], rows.stop - rows.start
@@ -172,13 +173,16 @@ class CheckpointReader:
             memory = (ctypes.c_uint8 * span[1]).from_address(tensor.data_ptr())
             self._read(name, span, np.frombuffer(memoryview(memory), np.uint8))
         if order := reference.get("order"):
+            if sorted(order) != list(range(len(shape))):
+                raise ValueError(f"{reference['name']} has no such order of dimensions")
             back = sorted(range(len(order)), key=order.__getitem__)
             tensor = tensor.permute(order).contiguous().permute(back)
         return tensor
 
     def _first_part(self, name: str) -> bytes:
         span = (0, self.manifest.files[name].parts[0][0])
-        data = np.empty(span[1], np.uint8)
+        with self._opened(name):  # which refuses a size that the file does not have
+            data = np.empty(span[1], np.uint8)
         self._read(name, span, data)
         return data.tobytes()
 
@@ -219,8 +223,12 @@ class CheckpointReader:
             raise CheckpointError(
                 f"The checkpoint {self.path} could not be read: {error}"
             ) from error
-        except (ValueError, LookupError, TypeError, AttributeError) as error:
-            raise CheckpointError(
-                f"The checkpoint {self.path} holds something that this stepwell cannot read "
-                f"({error!r}). Was it written by a newer one?"
-            ) from error
+        except _manifest.MALFORMED as error:
+            raise unreadable(self.path, error) from None
+
+
+def unreadable(path: object, error: Exception) -> CheckpointError:
+    return CheckpointError(
+        f"The checkpoint {path} holds something that this stepwell cannot read "
+        f"({error!r:.200}). Was it edited, or written by a newer one?"
+    )

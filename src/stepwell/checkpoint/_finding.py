@@ -49,12 +49,13 @@ def best_checkpoint(
         raise TypeError(f"metric must be the name of a metric, got {metric!r}")
 
     def by_metric(manifests: dict[Location, Manifest]) -> list[Location]:
-        own = list(manifests.values())[-1].best or (None, "min")
+        newest = list(manifests)[-1]
+        own = manifests[newest].best or (None, "min")
         name = own[0] if metric is None else metric
         known = sorted({key for manifest in manifests.values() for key in manifest.metrics})
         if name is None:
             raise ValueError(f"The run has no keep_best, so give a metric. It has {known}")
-        order = ranked(manifests, name, best_is or (own[1] if name == own[0] else "min"))
+        order = ranked(manifests, name, best_is or (own[1] if name == own[0] else "min"), newest)
         if not order:
             raise CheckpointError(
                 f"No checkpoint in {checkpoint_dir} has a number for {name!r}. They have {known}."

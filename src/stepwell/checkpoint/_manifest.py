@@ -27,6 +27,8 @@ VERSIONS = _WHOLE, _SHARDED = 1, 2
 # newer version from a flipped bit.
 _FIRST_LINE = b'{"crc32c": "%08x",\n'
 _PLAIN_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,200}")
+# What comes of JSON that has another shape than expected, or is nested too deeply.
+MALFORMED = (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError)
 
 Part: TypeAlias = tuple[int, int]  # a size in bytes, and the CRC32C of those bytes
 
@@ -56,17 +58,33 @@ class Manifest:
     best: tuple[str, str] | None  # the writer's keep_best and best_is
     files: dict[str, File] = dataclasses.field(default_factory=dict)
     trees: dict[str, str] = dataclasses.field(default_factory=dict)  # each tree's file
+    # The metrics that an evaluation gave off its schedule, because the run paused here.
+    provisional: frozenset[str] = frozenset()
 
     @property
     def ranks(self) -> int:
         """How many wrote it."""
         return next(rank for rank in itertools.count(1) if tree_of(rank) not in self.trees)
 
+    def replacing(self, old: Manifest) -> Manifest:
+        """This manifest, for a step that was saved before. A metric is of a step, so none is lost,
+        and one that was final stays so."""
+        final = old.metrics.keys() - old.provisional
+        metrics = old.metrics | self.metrics | {n: old.metrics[n] for n in self.provisional & final}
+        provisional = (self.provisional - final) | (old.provisional - self.metrics.keys())
+        return dataclasses.replace(self, metrics=metrics, provisional=provisional)
+
+    def summary(self) -> dict[str, Any]:
+        """The fields that both formats store, as JSON."""
+        fields = {key: getattr(self, key) for key in ("step", "time", "metrics", "best")}
+        return fields | ({"provisional": sorted(self.provisional)} if self.provisional else {})
+
     def to_bytes(self) -> bytes:
         version = _SHARDED if SHARDS in self.trees else _WHOLE
-        fields = {"format": FORMAT, "version": version, **vars(self)}
+        fields = {"format": FORMAT, "version": version, **self.summary()}
         fields["metrics"] = {k: v if math.isfinite(v) else str(v) for k, v in self.metrics.items()}
         fields["files"] = {name: vars(file) for name, file in self.files.items()}
+        fields["trees"] = self.trees
         lines = (f" {json.dumps(key)}: {json.dumps(value)}" for key, value in fields.items())
         rest = (",\n".join(lines) + "}\n").encode()
         return _FIRST_LINE % int(google_crc32c.value(rest)) + rest
@@ -92,12 +110,12 @@ def read(folder: Location) -> Manifest:
         fields = json.loads(data)
         if fields["format"] != FORMAT or fields["version"] not in VERSIONS:
             raise CheckpointError(
-                f"{folder} has the format {fields['format']} {fields['version']}, and this "
-                f"stepwell reads {FORMAT} up to {VERSIONS[-1]}. Upgrade stepwell."
+                f"{folder} has the format {fields['format']!s:.50} {fields['version']!s:.20}, and "
+                f"this stepwell reads {FORMAT} up to {VERSIONS[-1]}. Upgrade stepwell."
             )
         return _from_fields(fields)
-    except (ValueError, LookupError, TypeError, AttributeError) as error:
-        raise DamageError(folder, f"{NAME} is malformed ({error!r})") from error
+    except MALFORMED as error:
+        raise DamageError(folder, f"{NAME} is malformed ({error!r:.200})") from None
 
 
 def open_member(folder: Location, name: str) -> fs.RandomAccessFile:
@@ -119,12 +137,21 @@ def _from_fields(fields: dict[str, Any]) -> Manifest:
     }
     if any(size < 0 for file in files.values() for size, _ in file.parts):
         raise ValueError("a negative size")
-    best = fields["best"]
+    trees = {name: str(file) for name, file in fields["trees"].items()}
+    return dataclasses.replace(from_summary(fields), files=files, trees=trees)
+
+
+def from_summary(fields: dict[str, Any]) -> Manifest:
+    """The inverse of `Manifest.summary`. It raises one of `MALFORMED`."""
+    step, time, best = fields["step"], float(fields["time"]), fields["best"]
+    if type(step) is not int or not 0 <= step < 1 << 63:
+        raise ValueError(f"the step is {step!r:.30}")
+    if not math.isfinite(time):
+        raise ValueError(f"the time is {time}")
     return Manifest(
-        step=int(fields["step"]),
-        time=float(fields["time"]),
+        step=step,
+        time=time,
         metrics={name: float(value) for name, value in fields["metrics"].items()},
         best=(str(best[0]), str(best[1])) if best else None,
-        files=files,
-        trees={name: str(file) for name, file in fields["trees"].items()},
+        provisional=frozenset(map(str, fields.get("provisional", ()))),
     )

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import warnings
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -11,7 +12,9 @@ from torch import Tensor
 from torch.nn import Module
 from torch.nn.parameter import is_lazy
 
+from stepwell._compat.dtensor import local_tensor
 from stepwell._compat.modules import is_extra_state, layer_versions, set_layer_versions, unwrapped
+from stepwell._messages import listed
 from stepwell.checkpoint import _shards
 from stepwell.checkpoint._tensors import name_of
 from stepwell.errors import CheckpointError
@@ -52,6 +55,8 @@ def load_module(module: Module, saved: Mapping[str, Any]) -> None:
     if found := mismatches(module, saved):
         raise CheckpointError("\n  ".join(["The checkpoint does not fit the model:", *found]))
     with unwrapped(module) as bare:
+        own = bare.state_dict(keep_vars=True)
+        warn_if_untied((key, own[key], value) for key, value in saved.items() if key in own)
         load_some(bare, saved, layer_versions(saved))
 
 
@@ -64,6 +69,33 @@ def load_some(bare: Module, values: Mapping[str, Any], versions: object = None) 
     state = _shards.placed(state, own)
     set_layer_versions(state, versions or layer_versions(own))
     bare.load_state_dict(state, strict=False)
+
+
+def warn_if_untied(assignments: Iterable[tuple[str, object, object]]) -> None:
+    """Of names, the model's values and new ones in the order of loading: warn if two differing
+    tensors are to fill one."""
+    last: dict[int, tuple[str, object]] = {}
+    lost = []
+    for name, own, value in assignments:
+        if isinstance(own, Tensor):
+            if (before := last.get(id(own))) and _differ(before[1], value):
+                lost.append(f"{name} overwrites {before[0]}")
+            last[id(own)] = name, value
+    if lost:
+        warnings.warn(
+            f"The model ties tensors that differ in the checkpoint, so {listed(lost, 3)}. Untie "
+            "them in the model; or, in a warm start, name the one to keep in assignment_map.",
+            stacklevel=4,
+        )
+
+
+def _differ(one: object, other: object) -> bool:
+    if one is other or not (isinstance(one, Tensor) and isinstance(other, Tensor)):
+        return one is not other  # what is still unread is one object if it was saved tied
+    if is_lazy(one) or is_lazy(other) or one.is_quantized:
+        return False
+    one, other = (local_tensor(each).to_dense() for each in (one, other))
+    return one.shape != other.shape or bool(((one != other) & ~(one.isnan() & other.isnan())).any())
 
 
 def misfit(

@@ -29,7 +29,9 @@ class NativeFormat:
             if SESSION_MANIFEST in _tensorflow.TensorFlowReader(prefix).shapes:
                 raise CheckpointError(
                     f"{directory} holds a run in TensorFlow's format. To resume it, give the "
-                    'Checkpointer format="tensorflow", or no format.'
+                    'Checkpointer format="tensorflow", or no format. Several ranks cannot be saved '
+                    "in TensorFlow's format: give them another folder, and stepwell.porting.load "
+                    "in init=."
                 )
             raise foreign_run(directory, prefix)
 

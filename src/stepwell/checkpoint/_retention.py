@@ -13,6 +13,7 @@ from stepwell._filesystem import Location
 from stepwell.checkpoint import _manifest, _run, _tensorflow
 from stepwell.checkpoint._manifest import Manifest
 from stepwell.errors import CheckpointError
+from stepwell.formats.checkpoints.files import DamagedFileError
 
 # What a session's checkpoint in TensorFlow's format has in the place of manifest.json.
 SESSION_MANIFEST = f"{_tensorflow.RESERVED}manifest"
@@ -42,9 +43,21 @@ class Retention:
         return [path for path in manifests if path not in kept]
 
 
-def ranked(manifests: Mapping[Location, Manifest], metric: str, best_is: str) -> list[Location]:
-    """The checkpoints with a number for `metric`, best first. Of equals, the earlier wins."""
-    values = {path: manifest.metrics.get(metric, math.nan) for path, manifest in manifests.items()}
+def ranked(
+    manifests: Mapping[Location, Manifest],
+    metric: str,
+    best_is: str,
+    newest: Location | None = None,
+) -> list[Location]:
+    """The checkpoints with a number for `metric`, best first. Of equals, the earlier wins.
+
+    A provisional number counts only for `newest`, where the run may have ended.
+    """
+    values = {
+        path: manifest.metrics.get(metric, math.nan)
+        for path, manifest in manifests.items()
+        if path == newest or metric not in manifest.provisional
+    }
     numbers = [path for path, value in values.items() if not math.isnan(value)]
     return sorted(numbers, key=values.__getitem__, reverse=best_is == "max")
 
@@ -60,14 +73,18 @@ def readable_manifests(entries: list[_run.Entry]) -> dict[Location, Manifest]:
 
 
 def session_manifest(reader: _tensorflow.TensorFlowReader) -> Manifest:
-    fields = json.loads(reader.read(SESSION_MANIFEST))
-    if fields["version"] != SESSION_VERSION:
-        raise CheckpointError(
-            f"{reader.path} has version {fields['version']} of a session's state, and this "
-            f"stepwell reads version {SESSION_VERSION}. Upgrade stepwell."
-        )
-    best = fields["best"] and tuple(fields["best"])
-    return Manifest(fields["step"], fields["time"], fields["metrics"], best)
+    try:
+        fields = json.loads(reader.read(SESSION_MANIFEST))
+        if fields["version"] != SESSION_VERSION:
+            raise CheckpointError(
+                f"{reader.path} has version {fields['version']!s:.20} of a session's state, and "
+                f"this stepwell reads version {SESSION_VERSION}. Upgrade stepwell."
+            )
+        return _manifest.from_summary(fields)
+    except _manifest.MALFORMED as error:
+        raise DamagedFileError(
+            f"{SESSION_MANIFEST} in {reader.path} is malformed ({error!r:.200})."
+        ) from None
 
 
 def session_manifests(folder: Location) -> dict[Location, Manifest]:

@@ -7,7 +7,7 @@ import dataclasses
 import threading
 import time
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from stepwell import _filesystem as fs
 from stepwell._arguments import choice, integer, number
@@ -121,14 +121,25 @@ class Store:
         self._staging.reserve(size_of(state, self._rank))
 
     def save(
-        self, step: int, state: object, metrics: Mapping[str, float], *, background: bool = True
+        self,
+        step: int,
+        state: object,
+        metrics: Mapping[str, float],
+        *,
+        background: bool = True,
+        provisional: Iterable[str] = (),
     ) -> None:
-        """Save `state` as it is now. The caller may change it as soon as this returns."""
+        """Save `state` as it is now. The caller may change it as soon as this returns.
+
+        `provisional` names the metrics that were measured only because the run pauses here. They
+        do not count for `keep_best`, so the run keeps what an undisturbed one would.
+        """
         self._require_open()
         step = integer("step", step)
         values = {str(name): float(value) for name, value in metrics.items()}
         self._finish()
-        manifest = Manifest(step, time.time(), values, self._retention.best)
+        unsure = frozenset(values.keys() & set(provisional))
+        manifest = Manifest(step, time.time(), values, self._retention.best, provisional=unsure)
 
         def copy() -> Snapshot:
             return take_snapshot(state, self._staging, self._rank)

@@ -7,6 +7,7 @@ with one key, which names its type.
 from __future__ import annotations
 
 import base64
+import json
 import math
 import struct
 from collections import Counter, OrderedDict, defaultdict, deque
@@ -68,6 +69,15 @@ def encode(value: Any, keep: Keep, where: Where = ()) -> Any:
     return _encode_leaf(value, keep, where)
 
 
+def parse(text: bytes | str) -> Any:
+    """A stored tree, as JSON. Like `encode`, it allows no bare NaN or infinity."""
+
+    def refuse(constant: str) -> None:
+        raise ValueError(f"a bare {constant}")
+
+    return json.loads(text, parse_constant=refuse)
+
+
 def children(node: Any) -> dict[Any, Any]:
     """The entries of an encoded dict, with their values still encoded. Nothing else has any."""
     match node:
@@ -119,6 +129,13 @@ def decode(node: Any, fetch: Fetch, dense: Callable[[Reference], Any] | None = N
     return walk(node)
 
 
+def _device(name: str) -> torch.device:
+    try:
+        return torch.device(name)
+    except RuntimeError:
+        raise ValueError(f"no device is called {name!r}") from None
+
+
 _LEAVES: dict[str, Callable[[Any], object]] = {
     "int": lambda body: int(body, 16),
     "float": lambda body: struct.unpack(">d", bytes.fromhex(body))[0],
@@ -127,7 +144,7 @@ _LEAVES: dict[str, Callable[[Any], object]] = {
     "range": lambda body: range(*body),
     "path": Path,
     "size": torch.Size,
-    "device": torch.device,
+    "device": _device,
     "dtype": _tensors.dtype_named,
 }
 

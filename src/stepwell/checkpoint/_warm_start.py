@@ -62,6 +62,7 @@ def load_by_name(
             reasons = list(problems.values()) or ["the model has no variables"]
             heading = f"Nothing was loaded from {reader.path}, which does not fit:"
             raise CheckpointError("\n  ".join([heading, *reasons]) + f"\n{advice}")
+        _modules.warn_if_untied((name, slots[name].value, new) for name, new in values.items())
         _assign(values, slots)
     loaded = {name: sources[name] for name in values}
     filled = {id(slots[name].value) for name in values}

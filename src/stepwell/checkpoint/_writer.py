@@ -25,8 +25,10 @@ def commit(
     with fs.of(path).transaction(path) as transaction:
         files = fill(directory / transaction.name)
         trees = {n.removesuffix(".json"): n for n, file in files.items() if file.format == "tree"}
-        metrics = _earlier_metrics(directory, manifest.step) | manifest.metrics
-        manifest = dataclasses.replace(manifest, metrics=metrics, files=files, trees=trees)
+        same_step = [each for each in _run.entries(directory) if each.step == manifest.step]
+        for old in reversed(readable_manifests(same_step).values()):
+            manifest = manifest.replacing(old)
+        manifest = dataclasses.replace(manifest, files=files, trees=trees)
         transaction.commit(_manifest.NAME, manifest.to_bytes())
     return path
 
@@ -48,12 +50,6 @@ def write_tree(folder: Location, name: str, tree: object) -> dict[str, File]:
     text = json.dumps(tree, separators=(",", ":"), allow_nan=False).encode()
     fs.of(folder).write_file(folder / f"{name}.json", [text])
     return {f"{name}.json": File("tree", [_part(text)])}
-
-
-def _earlier_metrics(directory: Location, step: int) -> dict[str, float]:
-    """A metric is of a step: it is not lost because that step is saved once more."""
-    replaced = readable_manifests([each for each in _run.entries(directory) if each.step == step])
-    return {name: value for old in replaced.values() for name, value in old.metrics.items()}
 
 
 def _part(data: bytes) -> Part:

@@ -55,7 +55,7 @@ class Record(Hook):
         has_begun = _run.entries(directory) or _tensorflow.prefixes_in(directory)
         if not has_begun or not (saved := read(directory)):
             return []
-        settings = {"cluster": resolved(_schema.Cluster())} | saved.settings  # older runs lack it
+        settings = _with_later_keys(saved.settings, self._job.settings)
         before, now = dict(_flat(settings, "")), dict(_flat(self._settings, ""))
         older = self._job.problems.written_as
         changes = {
@@ -128,6 +128,21 @@ def resolved(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [resolved(each) for each in value]
     return value.as_posix() if isinstance(value, Path) else value
+
+
+def _with_later_keys(saved: Any, section: Any) -> Any:
+    """A run's settings, with the default of each key that was added since it was started."""
+    if type(section).__module__ != _schema.__name__ or not isinstance(saved, dict):
+        return saved
+    filled = dict(saved)
+    for field in dataclasses.fields(section):
+        if field.name in saved:
+            filled[field.name] = _with_later_keys(saved[field.name], getattr(section, field.name))
+        elif field.default is not dataclasses.MISSING:
+            filled[field.name] = resolved(field.default)
+        elif field.default_factory is not dataclasses.MISSING and field.name != "rest":
+            filled[field.name] = resolved(field.default_factory())
+    return filled
 
 
 def _is_plain(value: Any) -> bool:

@@ -120,6 +120,7 @@ class Checkpoints(Periodic):
     keep_every_hours: float | None = None
     keep_best: str | None = None
     best_is: Literal["min", "max"] | None = None
+    best_count: int = 1
     background: bool = True
     format: Literal["stepwell", "tensorflow"] | None = None
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import os
 import re
 import warnings
@@ -19,7 +18,8 @@ from stepwell import _filesystem as fs
 from stepwell import storage
 from stepwell._filesystem import Location
 from stepwell.checkpoint import _run, _tensorflow
-from stepwell.checkpoint._manifest import Manifest
+from stepwell.checkpoint._checkpoint_reader import unreadable
+from stepwell.checkpoint._manifest import MALFORMED, Manifest
 from stepwell.checkpoint._native import foreign_run
 from stepwell.checkpoint._parts import Commit, Saved, Share, Writers
 from stepwell.checkpoint._retention import (
@@ -72,7 +72,7 @@ class TensorFlowFormat:
             )
         own: list[str] = []
         foreign: list[str] = []
-        unreadable: list[str] = []
+        unopened: list[str] = []
         for _, prefix in _tensorflow.prefixes_in(str(folder)):
             named_as_ours = _FILE.fullmatch(f"{os.path.basename(prefix)}.index")
             try:
@@ -80,14 +80,14 @@ class TensorFlowFormat:
                 (own if is_own else foreign).append(prefix)
             except CheckpointError:
                 if _tensorflow.exists(prefix):  # else its writer has just pruned it
-                    (unreadable if named_as_ours else foreign).append(prefix)
+                    (unopened if named_as_ours else foreign).append(prefix)
         # Beside our own, an export under another name is in nobody's way.
         foreign = [p for p in foreign if not own or _FILE.fullmatch(f"{os.path.basename(p)}.index")]
         if foreign:
             raise foreign_run(folder, foreign[-1])
         # Where nothing shows that these files are ours, they are not even set aside.
         ever_ours = fs.of(folder).was_claimed(folder)
-        if not own and (unreadable or (folder / STATE_FILE).is_file() or not ever_ours):
+        if not own and (unopened or (folder / STATE_FILE).is_file() or not ever_ours):
             traces = [name for name in names if _FILE.fullmatch(name)]
             traces += [STATE_FILE] * (folder / STATE_FILE).is_file()
             _run.refuse_if_damaged(folder, traces)
@@ -103,7 +103,10 @@ class TensorFlowFormat:
         manifest = session_manifest(reader)
         if manifest.step != step:
             raise DamagedFileError(f"Despite its name, {path} holds step {manifest.step}.")
-        saved = Saved(step, _view.read_state(reader), manifest.metrics, path)
+        try:
+            saved = Saved(step, _view.read_state(reader), manifest.metrics, path)
+        except MALFORMED as error:
+            raise unreadable(path, error) from None
         if _latest_named(path.parent) != path:  # its writer was killed just before naming it
             _write_state_file(list(session_manifests(path.parent)))
         return saved
@@ -135,8 +138,8 @@ class TensorFlowFormat:
             # Read once: with keep=None each save would otherwise parse every earlier index.
             known = self._manifests or session_manifests(directory)
             self._manifests = {}  # until this save is known to have succeeded
-            if old := known.get(path):  # a metric outlives a second save of its step
-                manifest = dataclasses.replace(manifest, metrics=old.metrics | manifest.metrics)
+            if old := known.get(path):
+                manifest = manifest.replacing(old)
             view.describe(manifest)
             _tensorflow.write_checkpoint(str(path), view)
             known[path] = manifest

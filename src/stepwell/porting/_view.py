@@ -55,8 +55,7 @@ class TensorFlowView(Mapping[str, Any]):
             self._fixed[TORCH_ORDER] = _json(doubtful)
 
     def describe(self, manifest: Manifest) -> None:
-        fields = {key: getattr(manifest, key) for key in ("step", "time", "metrics", "best")}
-        self._fixed[SESSION_MANIFEST] = _json({"version": SESSION_VERSION, **fields})
+        self._fixed[SESSION_MANIFEST] = _json({"version": SESSION_VERSION, **manifest.summary()})
 
     def __getitem__(self, name: str) -> Any:
         return self._made[name]() if name in self._made else self._fixed[name]

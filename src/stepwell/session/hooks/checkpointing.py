@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from stepwell._arguments import choice, flag
+from stepwell._arguments import choice, flag, integer
 from stepwell.checkpoint import _run
 from stepwell.checkpoint._parts import Format, Writers
 from stepwell.checkpoint._store import Store
@@ -38,6 +38,7 @@ class Checkpointer(PeriodicHook):
         keep_every_hours: float | None = None,
         keep_best: str | None = None,
         best_is: Literal["min", "max"] = "min",
+        best_count: int = 1,
         background: bool = True,
         format: Literal["stepwell", "tensorflow"] | None = None,
         flatten: Mapping[str, Sequence[int] | None] | None = None,
@@ -49,9 +50,16 @@ class Checkpointer(PeriodicHook):
         super().__init__(
             every_steps=every_steps, every_seconds=every_seconds, every_epochs=every_epochs
         )
-        self._best = None if keep_best is None else BestValue(keep_best, best_is)
+        best_count = integer("best_count", best_count, at_least=1)
+        if keep_best is None and best_count != 1:
+            raise ValueError(f"best_count={best_count} needs keep_best, the metric to rank by")
+        self._best = None if keep_best is None else BestValue(keep_best, best_is, count=best_count)
         self._retention: dict[str, Any] = dict(
-            keep=keep, keep_every_hours=keep_every_hours, keep_best=keep_best, best_is=best_is
+            keep=keep,
+            keep_every_hours=keep_every_hours,
+            keep_best=keep_best,
+            best_is=best_is,
+            best_count=best_count,
         )
         self._background = flag("background", background)
         self._format = choice("format", format, ("stepwell", "tensorflow", None))
@@ -108,7 +116,10 @@ class Checkpointer(PeriodicHook):
     def _store_for(self, session: Session, folder: Path, ranks: int) -> Store:
         format: Format | None = None
         writers: Writers | None = None
-        if self._format == "tensorflow" or (not self._format and _run.holds_tensorflows(folder)):
+        # Only a process that is alone may look: NFS would remember for a minute that the folder
+        # was not found, after the chief has made it.
+        is_found = self._format is None and ranks == 1 and _run.holds_tensorflows(folder)
+        if self._format == "tensorflow" or is_found:
             from stepwell.porting._format import TensorFlowFormat
 
             format = TensorFlowFormat(session.models, session.optimizers, flatten=self._flatten)
