@@ -1,7 +1,10 @@
-"""A package imports only from the rows below its own."""
+"""The rules of the source's structure. A package imports only from the rows below its own."""
 
 import ast
 
+import pytest
+
+from tests import structure
 from tests.helpers import ROOT, run_python
 
 ROWS = [
@@ -43,6 +46,32 @@ def test_imports_point_downwards():
         if part != own and DEPTH[part] <= DEPTH[own]
     ]
     assert upwards == []
+
+
+@pytest.mark.parametrize(
+    ("rule", "files"),
+    [
+        (structure.uses_of_the_loop, {"jobs/a.py": "session._loop.step"}),
+        (
+            structure.uses_of_an_optimizers_privates,
+            {"optim/a.py": "class FusedOptimizer: _counts = 0", "b.py": "optimizer._counts"},
+        ),
+        (structure.uses_of_torchs_privates, {"a.py": "from torch.utils import _pytree"}),
+        (structure.uses_of_torchs_privates, {"a.py": "getattr(loader, '_iterator')"}),
+        (
+            structure.import_circles,
+            {"hook.py": "from stepwell import b", "b.py": "def f(): from stepwell import hook"},
+        ),
+    ],
+)
+def test_each_rule_finds_a_violation(monkeypatch, rule, files):
+    monkeypatch.setattr(structure, "trees", lambda: {n: ast.parse(t) for n, t in files.items()})
+    assert len(rule()) == 1
+
+
+@pytest.mark.parametrize("rule", structure.RULES)
+def test_the_source_keeps_the_rule(rule):
+    assert rule() == []
 
 
 def test_importing_stepwell_loads_nothing_else():

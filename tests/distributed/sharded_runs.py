@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 
 import stepwell as sw
 from stepwell.checkpoint._store import Store
-from stepwell.distributed._control_group import team
+from stepwell.distributed._control_group import control_group
 from stepwell.distributed._saving.writers import RankWriters
 from stepwell.session._state import RunState
 
@@ -96,7 +96,7 @@ class Run:
 @contextlib.contextmanager
 def opened(folder, **retention):
     several = dist.is_initialized() and dist.get_world_size() > 1
-    store = Store(folder, writers=RankWriters(team()) if several else None, **retention)
+    store = Store(folder, writers=RankWriters(control_group()) if several else None, **retention)
     store.open()
     with contextlib.closing(store):
         yield store

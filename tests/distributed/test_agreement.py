@@ -18,7 +18,7 @@ from torch.nn import functional
 from torch.utils.data import DataLoader
 
 import stepwell as sw
-from stepwell.distributed._control_group import Team
+from stepwell.distributed._control_group import ControlGroup
 from stepwell.errors import CheckpointError, ClusterError, NonFiniteError
 from stepwell.hook import timer_of
 from tests.distributed import ranks
@@ -100,15 +100,15 @@ def uneven(folder):
 
 
 def rounds_in_a_hundred_steps(folder):
-    start, counts = Team.start, []
-    Team.start = lambda self, what, *args, **named: (
+    start, counts = ControlGroup.start, []
+    ControlGroup.start = lambda self, what, *args, **named: (
         counts.append(what) or start(self, what, *args, **named)
     )
     try:
         hooks = [sw.hooks.StopOnFile(), sw.hooks.StopAfter(hours=1), sw.hooks.Throughput()]
         train(folder, numbers(200), max_steps=100, after=lambda s: s.log(x=1), hooks=hooks)
     finally:
-        Team.start = start
+        ControlGroup.start = start
     return sum(what.startswith("step") for what in counts), len(counts)
 
 

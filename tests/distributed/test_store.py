@@ -17,7 +17,7 @@ import stepwell as sw
 from stepwell.checkpoint import _manifest, _shards
 from stepwell.checkpoint._checkpoint_reader import CheckpointReader
 from stepwell.checkpoint._store import Store
-from stepwell.distributed._control_group import team
+from stepwell.distributed._control_group import control_group
 from stepwell.distributed._saving import writers
 from stepwell.errors import CheckpointError, ClusterError
 from stepwell.porting._format import TensorFlowFormat
@@ -73,7 +73,9 @@ def saves_are_pruned_and_leave_nothing_behind(folder, rank):
         assert store.poll() is None
         assert_loads(store, 3)
         assert runs.names(folder) == ["step-00000002", "step-00000003.1"]
-        assert not [key for key in team().store.list_keys() if store._writers._attempt in key]
+        assert not [
+            key for key in control_group().store.list_keys() if store._writers._attempt in key
+        ]
 
 
 @case
@@ -121,7 +123,7 @@ def a_second_run_is_refused_on_all_ranks(folder, rank):
 @case
 def tensorflows_format_is_refused(folder, rank):
     with pytest.raises(CheckpointError, match="3 ranks cannot be saved in TensorFlow's format"):
-        Store(folder, format=TensorFlowFormat({}, {}), writers=writers.RankWriters(team()))
+        Store(folder, format=TensorFlowFormat({}, {}), writers=writers.RankWriters(control_group()))
 
 
 @case
@@ -145,7 +147,7 @@ def any_failure_of_any_disk_is_named_and_loses_nothing(folder, rank):
         with Watched() as disk:
             save(store, 1)
         # The chief's last operation follows the rename, so the checkpoint is there.
-        counts = team().gather("the counts", len(disk.log) - (rank == 0))
+        counts = control_group().gather("the counts", len(disk.log) - (rank == 0))
         for failing in (0, 2):
             for operation in range(counts[failing]):
                 expected = (OSError, "No space")
@@ -198,7 +200,7 @@ def a_missing_rank_is_named_and_its_late_files_are_not_used(folder, rank):
         save(store, 1)
         for missing in (2, 0):
             message = f"Rank {missing} did not finish the save of step {5 + missing}"
-            with mock.patch.object(team(), "timeout", 1.0 if missing else 0.1):
+            with mock.patch.object(control_group(), "timeout", 1.0 if missing else 0.1):
                 if rank != missing:
                     with pytest.raises(ClusterError, match=message):
                         save(store, 5 + missing)
@@ -221,7 +223,7 @@ def a_run_that_has_lost_a_rank_does_not_wait_out_its_save(folder, rank):
             start = time.monotonic()
             store.save(1, state_of(1), {})
             raise ClusterError("lost")
-    assert rank or time.monotonic() - start < team().timeout
+    assert rank or time.monotonic() - start < control_group().timeout
 
 
 @case
@@ -232,7 +234,7 @@ def a_store_that_is_cut_off_ends_the_wait(folder, rank):
         mended.wait()
         raise ClusterError("too late")
 
-    with opened(folder) as store, mock.patch.object(team(), "timeout", 0.1):
+    with opened(folder) as store, mock.patch.object(control_group(), "timeout", 0.1):
         with (
             mock.patch.multiple(dist.PrefixStore, check=blocked),
             pytest.raises(ClusterError, match="the store does not answer"),
@@ -296,7 +298,11 @@ def a_rank_reads_only_its_share(folder, rank):
                 read = sum(len(call.args[1][0]) for call in reads.call_args_list)
             assert torch.equal(shard, (TABLE + 1).chunk(SIZE)[rank])
             assert shard.nbytes <= read < shard.nbytes + 1000
-            assert TABLE.nbytes < sum(team().gather("the sizes", verified)) < TABLE.nbytes + 10_000
+            assert (
+                TABLE.nbytes
+                < sum(control_group().gather("the sizes", verified))
+                < TABLE.nbytes + 10_000
+            )
             columns = _shards.placed(saved, split(TABLE, dim=1)).to_local()
             assert torch.equal(columns, (TABLE + 1).chunk(SIZE, dim=1)[rank])
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import difflib
 from collections.abc import Iterable
 
+from stepwell._messages import nearest
 from stepwell.errors import CheckpointError
 
 
@@ -19,6 +19,6 @@ def no_such_variable(path: str, name: object, known: Iterable[str]) -> Checkpoin
 def suggestion(name: object, known: Iterable[str]) -> str:
     """The end of a sentence that says that `name` is unknown."""
     names = list(known)
-    if nearest := difflib.get_close_matches(str(name), names, n=1):
-        return f"; the nearest is {nearest[0]!r}"
+    if near := nearest(name, names):
+        return f"; the nearest is {near!r}"
     return f"; it has {', '.join(names[:5]) or 'none'}{', ...' * (len(names) > 5)}"

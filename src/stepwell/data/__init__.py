@@ -1,4 +1,8 @@
-"""Input for training."""
+"""Input for training: records, features, and the position of any data in a checkpoint.
+
+Other packages use `_iterator` to draw batches, and `_choice`, `_parts`, `_passes` and `_epochs` to
+learn what the user's data is made of.
+"""
 
 from stepwell.data._coordinator import Coordinator
 from stepwell.data._features.hashing import hash_buckets, hash_cross

@@ -1,4 +1,4 @@
-"""How the ranks of a synchronous run tell each other things, apart from their gradients."""
+"""The channel for all that the ranks of a synchronous run exchange, but their gradients."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ class Answer(NamedTuple):
     notes: dict[int, Any]  # by rank, in order
 
 
-class Team:
+class ControlGroup:
     """All ranks of the default process group. Making one is a collective call.
 
     It has a gloo group of its own, so its rounds neither wait for a GPU nor queue behind gradients.
@@ -116,11 +116,11 @@ class Team:
             self._read_notes += [newest] if newest else []
 
 
-_teams: dict[str, tuple[object, Team]] = {}
+_groups: dict[str, tuple[object, ControlGroup]] = {}
 
 
-def team(name: str = "main") -> Team:
-    """The team of this name. Rounds of different sizes need teams of their own."""
-    if name not in _teams or _teams[name][0] is not dist.group.WORLD:
-        _teams[name] = dist.group.WORLD, Team(name)
-    return _teams[name][1]
+def control_group(name: str = "main") -> ControlGroup:
+    """The control group of this name. Rounds of different sizes need groups of their own."""
+    if name not in _groups or _groups[name][0] is not dist.group.WORLD:
+        _groups[name] = dist.group.WORLD, ControlGroup(name)
+    return _groups[name][1]

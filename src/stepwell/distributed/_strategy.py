@@ -16,7 +16,7 @@ from stepwell._compat.pytree import tree_leaves
 from stepwell._compat.scaler import ShardScaler
 from stepwell._logging import log_line
 from stepwell._strategy import Run, Strategy
-from stepwell.distributed._control_group import team
+from stepwell.distributed._control_group import control_group
 from stepwell.distributed._data.iterator import DistributedIterator
 from stepwell.distributed._gradients.all_reduce import PiggybackScalars
 from stepwell.distributed._gradients.replicas import Replicas
@@ -30,8 +30,8 @@ class DataParallel(Strategy):
     voting: GroupVoting
 
     def __init__(self) -> None:
-        group = team()
-        team("calls")  # now, so that a rank which later calls total() alone can be told so
+        group = control_group()
+        control_group("calls")  # now, so that a rank which later calls total() alone can be told so
         self.rank, self.world_size, self.voting = group.rank, group.size, GroupVoting(group)
         self._iterator: DistributedIterator | None = None
         self._reduced: set[Optimizer] = set()  # whose gradients are means, and not yet applied

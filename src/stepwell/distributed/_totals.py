@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stepwell.distributed._control_group import team
+from stepwell.distributed._control_group import control_group
 from stepwell.distributed._health.failure_detection import is_distributed_run
 from stepwell.errors import ClusterError
 
@@ -27,7 +27,7 @@ def total(values: Any) -> Any:
     own = dict(_leaves(values, ()))
     if not is_distributed_run():
         return values
-    ranks = team("calls")  # not the session's, which may be in the middle of a round
+    ranks = control_group("calls")  # not the session's, which may be in the middle of a round
     parts: dict[_Path, list[dict[str, Any]]] = {}
     for of_rank in ranks.gather(_WHAT, [[path, _described(each)] for path, each in own.items()]):
         for path, part in of_rank:

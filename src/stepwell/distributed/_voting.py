@@ -12,7 +12,7 @@ from torch import Tensor
 
 from stepwell._logging import log_line
 from stepwell._strategy import Entry, Fault, Occasion, StepStatus
-from stepwell.distributed._control_group import Answer, Team
+from stepwell.distributed._control_group import Answer, ControlGroup
 from stepwell.distributed._gradients.all_reduce import OneShotAllReduce
 from stepwell.distributed._health import failure_detection
 
@@ -24,7 +24,7 @@ _WIDTH = 3  # numbers for each metric: the total, the count, and the count times
 class GroupVoting:
     """`Voting` on the control group. A usual vote is one small message, with no note."""
 
-    def __init__(self, group: Team) -> None:
+    def __init__(self, group: ControlGroup) -> None:
         self._group = group
         self._columns = _MetricColumns()
         self._answer: Callable[[], Answer] | None = None

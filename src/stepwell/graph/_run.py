@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import types
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torch import Tensor, nn
 
 from stepwell._arguments import PathLike
+from stepwell._messages import listed
 from stepwell.checkpoint._tensorflow import TensorFlowReader
 from stepwell.errors import GraphError
 from stepwell.graph import _files
@@ -38,7 +39,7 @@ def import_run(path: PathLike) -> Run:
     if lacking := [name for name in run.missing if name in run._imported.roles.trainable]:
         where = f"{prefix} lacks" if prefix else f"There is no checkpoint beside {graph} to give"
         warnings.warn(
-            f"{where} these weights, so they come from their initializers: {_some(lacking)}",
+            f"{where} these weights, so they come from their initializers: {listed(lacking, 10)}",
             stacklevel=2,
         )
     return run
@@ -126,7 +127,7 @@ class Run:
             f"buffers: {len(self.variables) - len(weights)}",
         ]
         if self.missing:
-            lines.append(f"missing: {_some(self.missing)}")
+            lines.append(f"missing: {listed(self.missing, 10)}")
         return "\n  ".join(["Run(", *lines]) + "\n)"
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -147,7 +148,3 @@ def _names(what: str, names: str | Iterable[str]) -> list[str]:
     if not isinstance(names, Iterable) or isinstance(names, set | frozenset):
         raise TypeError(f"{what} must be a list of tensors' names, got {names!r}")
     return [names] if isinstance(names, str) else list(names)
-
-
-def _some(names: Sequence[str], most: int = 10) -> str:
-    return ", ".join(names[:most]) + f" and {len(names) - most} more" * (len(names) > most)

@@ -119,9 +119,9 @@ class Worker:
         """Of the epochs of workers that are in step."""
         if not self.is_in_step:
             return batches
-        from stepwell.distributed._control_group import team
+        from stepwell.distributed._control_group import control_group
 
-        lengths = team("calls").gather("the other workers' data", batches)
+        lengths = control_group("calls").gather("the other workers' data", batches)
         return None if None in lengths else max(lengths)
 
 

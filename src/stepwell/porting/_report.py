@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 
 from torch import nn
 
+from stepwell._messages import listed
 from stepwell.porting._flow import CONVOLUTIONS
 from stepwell.porting._matching import Matches
 from stepwell.porting._variables import Variable
@@ -105,4 +106,4 @@ def _layers(variables: list[Variable]) -> str:
 
 
 def some(names: list[str]) -> str:
-    return ", ".join(names[:8]) + f" and {len(names) - 8} more" * (len(names) > 8)
+    return listed(names, 8)

@@ -14,7 +14,7 @@ import torch
 
 from stepwell._rng import mt19937
 from stepwell._rng import state as rng
-from stepwell.distributed._control_group import team
+from stepwell.distributed._control_group import control_group
 from stepwell.distributed._health.failure_detection import is_distributed_run
 
 
@@ -66,7 +66,7 @@ def _copy(sources: Sequence[Any], targets: Sequence[Any]) -> None:
 
 
 def _take_the_chiefs(generators: Sequence[Any]) -> None:
-    ranks, holders = team("calls"), [rng.stateful(each) for each in generators]
+    ranks, holders = control_group("calls"), [rng.stateful(each) for each in generators]
     states = [_to_json(each.state_dict()) for each in holders] if ranks.is_chief else None
     chiefs = ranks.gather("the other ranks to call split()", states)[0]
     if len(chiefs) != len(holders):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from stepwell.data._iterator import END, ResumableIterator
 from stepwell.data._passes import is_one_shot
-from stepwell.distributed._control_group import Answer, team
+from stepwell.distributed._control_group import Answer, control_group
 
 
 class _Poll(NamedTuple):
@@ -28,11 +28,11 @@ class DistributedIterator(ResumableIterator):
 
     def __init__(self, data: Iterable[Any], epochs: int | None, *, resumable: bool) -> None:
         super().__init__(data, epochs, resumable=resumable)
-        self._team = team("data")
-        self._ranks = self._team.size
+        self._group = control_group("data")
+        self._ranks = self._group.size
         self._limit = self._epochs
         # An iterator cannot go round again, so the first to end ends all.
-        self._once = any(self._team.gather("the ranks' data", is_one_shot(data)))
+        self._once = any(self._group.gather("the ranks' data", is_one_shot(data)))
         self._epoch = self._quiet = 0  # `_quiet` batches can be drawn before the next poll
         self._answer: Callable[[], Answer] | None = None
         self._exhausted = self._limit == 0
@@ -72,7 +72,7 @@ class DistributedIterator(ResumableIterator):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._finish_poll()
         super().load_state_dict(state)
-        places = self._team.gather("the ranks' data", [self._own_epochs(), self._is_spent()])
+        places = self._group.gather("the ranks' data", [self._own_epochs(), self._is_spent()])
         self._epoch = min(epochs for epochs, _ in places)
         self._exhausted = all(spent for _, spent in places)
         self._quiet, self._ended, self._owes_batch = 0, False, False
@@ -92,12 +92,12 @@ class DistributedIterator(ResumableIterator):
         length = None if self._length_is_wrong or self._once else self.length
         to_go = length - self._position % length if length else 1
         poll = _Poll(ahead, 0 if ahead else to_go, self._is_spent(), out)
-        self._answer = self._team.start("the next batch", poll)
+        self._answer = self._group.start("the next batch", poll)
 
     def _finish_poll(self) -> None:
         if (answer := self._answer) is None:
             return
-        self._answer, size = None, self._team.size
+        self._answer, size = None, self._group.size
         poll = _Poll(*answer().numbers)
         self._ended = poll.out == size or (self._once and poll.out > 0)
         self._exhausted = self._ended or poll.exhausted == size

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from stepwell._compat.process_groups import sending_device
-from stepwell.distributed._control_group import team
+from stepwell.distributed._control_group import control_group
 from stepwell.distributed._health import failure_detection
 from stepwell.errors import ClusterError
 
@@ -28,7 +28,9 @@ def check_alike(tensors: Mapping[str, Tensor]) -> None:
         dist.all_reduce(extremes, dist.ReduceOp.MAX)
     if not extremes.sum():
         return
-    chiefs, *others = team("models").gather("the other ranks to describe their models", own)
+    chiefs, *others = control_group("models").gather(
+        "the other ranks to describe their models", own
+    )
     for rank, theirs in enumerate(others, 1):
         for expected, found in itertools.zip_longest(chiefs, theirs, fillvalue="nothing"):
             if expected != found:

@@ -85,12 +85,3 @@ class waiting_for:
 def is_failed_wait(error: BaseException) -> bool:
     """Whether `error` is torch's report that a wait for another rank has failed."""
     return not isinstance(error, StepwellError) and process_groups.is_communication_error(error)
-
-
-# The names that the session, the control group and the store still use.
-explained, absentee, _is_a_failed_wait = waiting_for, missing_rank, is_failed_wait
-timeout = process_groups.default_timeout
-
-
-def explanation(what: str, error: BaseException) -> ClusterError | None:
-    return explain(error, what)

@@ -18,10 +18,11 @@ import torch.distributed as dist
 
 from stepwell import _filesystem as fs
 from stepwell._filesystem import Location
+from stepwell._messages import listed
 from stepwell.checkpoint import _manifest, _writer
 from stepwell.checkpoint._manifest import File, Manifest
 from stepwell.checkpoint._snapshot import Snapshot
-from stepwell.distributed._control_group import Team
+from stepwell.distributed._control_group import ControlGroup
 from stepwell.distributed._health import failure_detection
 from stepwell.distributed._health.heartbeat import has_ended, listed
 from stepwell.errors import CheckpointError, ClusterError
@@ -31,10 +32,10 @@ _PROMPT_SECONDS = 0.25  # after which a wait asks whether the others are still t
 
 
 class JointSave:
-    def __init__(self, team: Team, store: Any, name: str, step: int) -> None:
+    def __init__(self, group: ControlGroup, store: Any, name: str, step: int) -> None:
         """`name` is the same on all ranks. `store` is a clone of the default, for this alone."""
-        self._team = team
-        self._store = dist.PrefixStore(f"{team.prefix}/{name}", store)  # type: ignore[attr-defined]
+        self._group = group
+        self._store = dist.PrefixStore(f"{group.prefix}/{name}", store)  # type: ignore[attr-defined]
         self._reports = store
         self._ended: dict[int, str] = {}  # words on the ranks that are known to have gone
         self._what = f"the save of step {step}"
@@ -49,20 +50,20 @@ class JointSave:
     def check_for_silence(self) -> None:
         """From another thread: raise if the store is cut off, which blocks its caller for good."""
         asked_at, now = self._asked_at, time.monotonic()
-        patience = _FAREWELL_SECONDS if now > self._deadline else self._team.timeout
+        patience = _FAREWELL_SECONDS if now > self._deadline else self._group.timeout
         if asked_at is not None and now > asked_at + patience:
             raise ClusterError(
-                f"Rank {self._team.rank} gave up {self._what}: the store does not answer. Its "
+                f"Rank {self._group.rank} gave up {self._what}: the store does not answer. Its "
                 "machine, usually that of rank 0, is dead or cut off from this one."
             )
 
     def withdraw(self, error: BaseException) -> None:
         """Spare the others their wait for a rank that cannot take part."""
         with contextlib.suppress(RuntimeError):  # the caller has a better error to raise
-            if self._team.is_chief:
+            if self._group.is_chief:
                 self._tell_outcome(self._failure(error))
             else:
-                self._set(f"report/{self._team.rank}", self._failure(error))
+                self._set(f"report/{self._group.rank}", self._failure(error))
 
     def lead(self, directory: Location, snapshot: Snapshot, manifest: Manifest) -> Location:
         try:
@@ -77,7 +78,7 @@ class JointSave:
         return path
 
     def follow(self, directory: Location, snapshot: Snapshot) -> Location:
-        begun = self._from_chief("begun", self._team.timeout)
+        begun = self._from_chief("begun", self._group.timeout)
         if "error" in begun:
             raise ClusterError(begun["error"])
         try:
@@ -88,22 +89,22 @@ class JointSave:
                 self.withdraw(error)
                 raise
         else:
-            self._set(f"report/{self._team.rank}", report)
+            self._set(f"report/{self._group.rank}", report)
         # The chief has its own files to write, and may then wait for another rank.
-        outcome = self._from_chief("outcome", 2 * self._team.timeout)
+        outcome = self._from_chief("outcome", 2 * self._group.timeout)
         with contextlib.suppress(RuntimeError):
-            self._set(f"heard/{self._team.rank}", True)
+            self._set(f"heard/{self._group.rank}", True)
         if "error" in outcome:
             raise ClusterError(outcome["error"])
         return directory / str(outcome["name"])
 
     def _fill(self, folder: Location, snapshot: Snapshot) -> dict[str, File]:
         self._set("begun", {"name": folder.name})
-        others = range(1, self._team.size)
+        others = range(1, self._group.size)
         try:
             reports = [_write(folder, snapshot)]
         finally:  # the folder is not to be removed while others write in it
-            missing = self._await({rank: f"report/{rank}" for rank in others}, self._team.timeout)
+            missing = self._await({rank: f"report/{rank}" for rank in others}, self._group.timeout)
             arrived = {rank: self._get(f"report/{rank}") for rank in others if rank not in missing}
             self._listeners = [rank for rank, report in arrived.items() if "error" not in report]
         problems = [report["error"] for report in arrived.values() if "error" in report]
@@ -124,8 +125,8 @@ class JointSave:
         """The store may end with the chief's process, so the others must have read it by then."""
         with contextlib.suppress(RuntimeError):
             heard = {rank: f"heard/{rank}" for rank in self._listeners}
-            late = self._await(heard, min(_FAREWELL_SECONDS, self._team.timeout))
-            if not late and len(heard) == self._team.size - 1:
+            late = self._await(heard, min(_FAREWELL_SECONDS, self._group.timeout))
+            if not late and len(heard) == self._group.size - 1:
                 for key in ["begun", "outcome", *heard.values(), *(f"report/{r}" for r in heard)]:
                     with self._explained():
                         self._store.delete_key(key)
@@ -165,17 +166,17 @@ class JointSave:
         if isinstance(error, ClusterError):
             return {"error": str(error)}
         cause = f"{type(error).__name__}: {error}".rstrip(".")
-        return {"error": f"Rank {self._team.rank} failed in {self._what}: {cause}."}
+        return {"error": f"Rank {self._group.rank} failed in {self._what}: {cause}."}
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:
-        """Not `failure_detection.explained`, which would take this for the training thread."""
+        """Name the missing ranks if the store fails. `waiting_for` is for the training thread."""
         self._asked_at = time.monotonic()
         try:
             yield
         except RuntimeError as error:
             self._asked_at = None
-            if clearer := failure_detection.explanation(self._what, error):
+            if clearer := failure_detection.explain(error, self._what):
                 raise clearer from error
             raise
         finally:
@@ -196,8 +197,7 @@ class JointSave:
 
 def named(ranks: Iterable[int]) -> str:
     numbers = list(map(str, ranks))
-    more = f" and {len(numbers) - 10} more" * (len(numbers) > 10)
-    return f"rank{'s' * (len(numbers) > 1)} {', '.join(numbers[:10])}{more}"
+    return f"rank{'s' * (len(numbers) > 1)} {listed(numbers, 10)}"
 
 
 def _write(folder: Location, snapshot: Snapshot) -> dict[str, Any]:

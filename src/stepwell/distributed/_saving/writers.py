@@ -15,7 +15,7 @@ from stepwell import _filesystem as fs
 from stepwell._filesystem import Location
 from stepwell.checkpoint._parts import Commit, Share
 from stepwell.checkpoint._snapshot import Snapshot
-from stepwell.distributed._control_group import Team
+from stepwell.distributed._control_group import ControlGroup
 from stepwell.distributed._health import failure_detection
 from stepwell.distributed._saving.joint_save import JointSave, named
 from stepwell.errors import CheckpointError, ClusterError
@@ -29,7 +29,7 @@ _GRACE_SECONDS = 15.0  # for a save to end once a rank is lost; torchrun kills t
 class RankWriters:
     """Each rank writes its own files, and rank 0, the chief, commits them."""
 
-    def __init__(self, group: Team) -> None:
+    def __init__(self, group: ControlGroup) -> None:
         self._group = group
         self.share = Share(group.rank, group.size)
         self._saves: collections.Counter[int] = collections.Counter()  # by step

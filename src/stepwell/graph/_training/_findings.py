@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+from stepwell._messages import listed
 from stepwell.graph._nodes import Node, Ref
 
 
@@ -71,6 +72,4 @@ class Training:
 
 
 def some(names: Iterable[object], most: int = 3) -> str:
-    listed = list(dict.fromkeys(map(str, names)))
-    more = f" and {len(listed) - most} more" if len(listed) > most else ""
-    return ", ".join(listed[:most]) + more
+    return listed(dict.fromkeys(map(str, names)), most)

@@ -124,8 +124,8 @@ class Checkpointer(PeriodicHook):
 
             format = TensorFlowFormat(session.models, session.optimizers, flatten=self._flatten)
         if ranks > 1:
-            from stepwell.distributed._control_group import team
+            from stepwell.distributed._control_group import control_group
             from stepwell.distributed._saving.writers import RankWriters
 
-            writers = RankWriters(team())
+            writers = RankWriters(control_group())
         return Store(folder, format=format, writers=writers, **self._retention)

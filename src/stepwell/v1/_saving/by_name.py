@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import difflib
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
@@ -11,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stepwell._messages import nearest
 from stepwell.checkpoint._tensorflow import RESERVED
 from stepwell.errors import CheckpointError
 from stepwell.optim._named_slots import (
@@ -222,5 +222,5 @@ def _counter_keys(keys: Collection[str]) -> dict[str, str]:
 
 
 def _hint(name: str, keys: Collection[str], used: Collection[str]) -> str:
-    near = difflib.get_close_matches(name, [key for key in keys if key not in used][:2000], n=1)
-    return f" (it has {near[0]})" if near else ""
+    near = nearest(name, [key for key in keys if key not in used][:2000])
+    return f" (it has {near})" if near else ""

@@ -1,12 +1,12 @@
 import pytest
 
-from stepwell.distributed._control_group import team
+from stepwell.distributed._control_group import control_group
 from stepwell.errors import ClusterError
 from tests.distributed import ranks
 
 
 def rounds():
-    us = team()
+    us = control_group()
     sums, notes = us.start("sums", [us.rank, 0.5], "hello" if us.rank == 1 else None)()
     gathered = us.gather("names", {"rank": us.rank})
     with pytest.raises(ClusterError, match="waiting for a save, but another rank is elsewhere"):
