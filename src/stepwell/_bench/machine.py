@@ -53,7 +53,7 @@ def describe_machine(device: torch.device = CPU) -> str:
 
 
 def free_memory(device: torch.device) -> int:
-    """In bytes, once whatever an earlier measurement left has been given back."""
+    """The device's free bytes, once what an earlier measurement left has been given back."""
     gc.collect()
     if device.type == "cpu":
         return _free_on_host()

@@ -69,7 +69,7 @@ def torch_step(work: Work, params: list[Tensor], implementation: str) -> Callabl
 
 
 def implementations(work: Work, device: torch.device) -> list[str]:
-    """Those that torch has for this optimizer on this device."""
+    """The names of torch's implementations of this optimizer on this device."""
     accepted = inspect.signature(getattr(torch.optim, work.optimizer)).parameters
     found = []
     for name, choice in IMPLEMENTATIONS.items():

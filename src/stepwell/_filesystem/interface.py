@@ -65,7 +65,7 @@ class FileSystem(Protocol):
     """Failures are `OSError`s. Under `guarded`, what commits or removes first checks the claim."""
 
     def info(self, path: AnyPath) -> Info | None:
-        """None if nothing has that name."""
+        """What is known of a file or folder, or None if nothing has that name."""
 
     def names_in(self, folder: AnyPath) -> list[str]:
         """The names directly in a folder, sorted. One that does not exist has none."""

@@ -128,7 +128,7 @@ def find(path: str) -> CheckpointReader | TensorFlowReader:
 def _newest(
     path: str, *, trust_only_one: bool = False
 ) -> CheckpointReader | TensorFlowReader | None:
-    """Of a folder with both kinds of checkpoint, the one with the higher step."""
+    """The checkpoint with the higher step, in a folder that has both kinds."""
     own = None if _is_tensorflows(path) else _first_sound(fs.at(path), _newest_first)
     above = own.manifest.step if own else None
     return _tensorflow.first_sound(path, above=above, trust_only_one=trust_only_one) or own
@@ -202,7 +202,7 @@ def _first_sound(
     order: Callable[[list[_run.Entry]], list[_run.Entry]],
     tolerated: set[Location] | None = None,
 ) -> CheckpointReader | None:
-    """With `tolerated`, which remembers the damaged ones, it is no error that all are."""
+    """The newest sound checkpoint. With `tolerated`, which notes the rest, there may be none."""
     if single := _open_single(path):
         single.verify()
         return single

@@ -43,7 +43,7 @@ class Writers(Protocol):
 
     @property
     def share(self) -> Share | None:
-        """None for a process that is alone."""
+        """This rank's share of a checkpoint, or None for a process that is alone."""
 
     def on_chief(self, task: str, function: Callable[[], _T]) -> _T:
         """Call `function` on the chief alone, and give all its result, which is JSON."""

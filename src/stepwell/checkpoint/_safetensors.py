@@ -43,7 +43,7 @@ def dtype_name(code: str) -> str:
 
 
 def header(tensors: Mapping[str, tuple[torch.dtype, Sequence[int]]], **metadata: str) -> bytes:
-    """For tensors that follow in this order. A dtype that some readers lack is listed as bytes."""
+    """The header for tensors in this order. A dtype that some readers lack is listed as bytes."""
     entries: dict[str, object] = {METADATA: {"format": "pt", **metadata}}
     start = 0
     for name, (dtype, shape) in tensors.items():

@@ -65,7 +65,7 @@ def box_of(tensor: Any) -> Box:
 
 
 def is_first_holder(tensor: Any) -> bool:
-    """Of the ranks that hold the same shard, as with HSDP, one writes it."""
+    """Whether this rank writes its shard, which others may hold too, as with HSDP."""
     places = zip(tensor.placements, tensor.device_mesh.get_coordinate(), strict=True)
     return not any(index for placement, index in places if placement.is_replicate())
 

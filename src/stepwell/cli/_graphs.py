@@ -19,7 +19,7 @@ Facts = dict[str, Any]
 
 
 def graph_beside(prefix: str) -> Facts | None:
-    """None where the checkpoint has no graph."""
+    """Facts about the graph beside a checkpoint, or None if it has none."""
     try:
         file = _files._graph_of(prefix)
     except GraphError:

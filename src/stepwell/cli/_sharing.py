@@ -14,7 +14,7 @@ _PATIENCE = datetime.timedelta(seconds=10)
 
 @contextlib.contextmanager
 def errors_shown_once() -> Iterator[None]:
-    """They agree through the launcher's store, which is there before a process group is."""
+    """Have one worker show an error that all have. They agree through the launcher's store."""
     try:
         yield
     except Exception as error:

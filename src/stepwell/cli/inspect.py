@@ -31,7 +31,7 @@ def inspect(path: str, verify: bool, as_json: bool) -> None:
 
 
 def _with_graph_spread_out(contents: dict[str, Any]) -> dict[str, Any]:
-    """Its facts and tables go beside the checkpoint's, ahead of the long list of variables."""
+    """The contents, with the graph's facts and tables ahead of the long list of variables."""
     if (graph := contents.get("graph")) is None:
         return contents
     own = {"graph": f"{graph['path']}" + f" ({graph.get('nodes')} nodes)" * ("nodes" in graph)}

@@ -33,7 +33,7 @@ def epoch_setters(root: Any, loaders: Iterable[DataLoader[Any]] = ()) -> list[An
 
 
 def setters_in_workers(dataset: Any) -> list[Any]:
-    """Those whose copies in persistent workers would not hear of a new epoch by themselves."""
+    """The parts of a dataset whose copies in persistent workers must be told of a new epoch."""
     return [
         each
         for each in epoch_setters(dataset)

@@ -182,7 +182,7 @@ class _Indices(Iterable[Any]):
         self.turns = 0
 
     def aim(self, position: int | None, now: RngState | None) -> None:
-        """With a position of None there are no indices."""
+        """Set where the next loop's indices begin. With a position of None it has none."""
         self._position, self._now = position, now
         loader = self._source.data
         if loader.num_workers and loader.in_order and not self._source.streams:
@@ -214,7 +214,7 @@ class _Indices(Iterable[Any]):
 
 
 def _checksum(index: Any) -> int:
-    """Of the whole numbers in an index, or in a batch of them."""
+    """A checksum of the whole numbers in an index, or in a batch of them."""
     values = index.tolist() if hasattr(index, "tolist") else index
     values = values if isinstance(values, list | tuple) else [values]
     values = [value.tolist() if hasattr(value, "tolist") else value for value in values]

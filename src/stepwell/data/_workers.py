@@ -40,7 +40,8 @@ class InWorker:
     def __init__(
         self, loader: DataLoader[Any], states: list[dict[str, Any]], epochs: Epochs | None = None
     ) -> None:
-        self._epoch, self._shared_epoch = epochs or (0, None)
+        self._epoch = epochs[0] if epochs else 0
+        self._shared_epoch = epochs[1] if epochs else None
         self._dataset: Any = loader.dataset
         self._collate = loader.collate_fn
         self._init = loader.worker_init_fn

@@ -130,7 +130,7 @@ def _checked(name: str, arguments: dict[str, str], key: str, value: Any) -> Any:
 
 
 def _only(fixed: float, key: str, value: Any) -> float:
-    """To drop such a key in silence would train with another value than the one written."""
+    """The one value that a key may have. Any other is refused, since it would be ignored."""
     if unquoted(key, value) != fixed:
         raise ValueError(
             f"is a model-settings key, and cannot be mixed with twml's, where it is always "

@@ -121,7 +121,7 @@ def unquoted(key: str, value: Any, *, steps: bool = False) -> Any:
 
 
 def numbers(key: str, value: Any) -> list[Any]:
-    """From a list, from comma-separated text, or from one number."""
+    """A list of numbers, from a list, from comma-separated text, or from one number."""
     if isinstance(value, str):
         value = value.strip("[]() ").split(",")
     elif isinstance(value, Mapping) or not isinstance(value, Iterable):

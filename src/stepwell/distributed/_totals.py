@@ -81,7 +81,7 @@ def _described(value: Any) -> dict[str, Any]:
 
 
 def _shape(path: _Path, described: list[dict[str, Any]]) -> tuple[int, ...] | None:
-    """None where no rank has a tensor."""
+    """The shape that the ranks give a value, or None where no rank has a tensor."""
     name = "values" + "".join(f"[{key!r}]" for key in path)
     if len({"is_dict" in part for part in described}) > 1:
         raise ClusterError(f"total() got a dict as {name} on some ranks, but not on all")

@@ -10,12 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from stepwell._messages import listed
 from stepwell.checkpoint._tensorflow import TensorFlowReader
 from stepwell.errors import CheckpointError, GraphError
 from stepwell.graph._patterns import source
 from stepwell.graph._restoring import CheckpointSlice, Restorer
 from stepwell.graph._roles import Roles
-from stepwell.graph._run import Run, _some
+from stepwell.graph._run import Run
 from stepwell.graph._training._analysis import analyse
 from stepwell.graph._training._building import build
 from stepwell.graph._training._findings import Training
@@ -72,7 +73,7 @@ class RestorableRun(Run):
         found = Restorer(self._imported.roles, self._imported.meta, reader)
         needed = self._required or self._imported.roles.trainable
         if lacking := sorted(name for name in needed if name not in found.entries):
-            raise CheckpointError(f"{reader.path} lacks {_some(lacking)}; nothing changed.")
+            raise CheckpointError(f"{reader.path} lacks {listed(lacking, 10)}; nothing changed.")
         try:
             held = _MemoryRestorer(
                 self._imported.roles,

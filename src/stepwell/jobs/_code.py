@@ -84,7 +84,7 @@ def with_arguments(
 
 
 class Instance:
-    """Of a user's class. It may draw random numbers, so a run makes it at a fixed point."""
+    """An object of a user's class. Making it may draw random numbers, so a run says when."""
 
     def __init__(self, kind: Callable[[], Any]) -> None:
         self._kind = kind

@@ -23,7 +23,7 @@ class Curve(NamedTuple):
 
 
 def curves_of(paths: Sequence[Path], patterns: Sequence[str]) -> dict[str, dict[str, Curve]]:
-    """By tag, then by run. Losses and evaluations come first."""
+    """The runs' curves, by tag and then by run. Losses and evaluations come first."""
     found: dict[str, dict[Path, Curve]] = {}
     for path in dict.fromkeys(Path(os.path.normpath(each)) for each in paths):
         own: dict[tuple[str, str], Curve] = {}
@@ -69,7 +69,7 @@ def _by_number(name: str) -> str:
 
 
 def _short_names(runs: set[Path]) -> dict[Path, str]:
-    """Without the folders that all share."""
+    """Each run's path, without the folders that all share."""
     levels = zip(*(run.parent.parts for run in runs), strict=False)
     shared = len(list(itertools.takewhile(lambda names: len(set(names)) == 1, levels)))
     return {run: "/".join(run.parts[shared:]) for run in runs}

@@ -107,7 +107,7 @@ class DataConfig:
         )
 
     def prepared(self, batch: Any, device: torch.device) -> Any:
-        """On the device, transformed, and with `target` as a tuple that ends in the target."""
+        """The batch on the device and transformed; with `target`, as a tuple that ends in it."""
         if device.type != "cpu":
             batch = pytree.tree_map_only(Tensor, lambda x: x.to(device, non_blocking=True), batch)
         if self.transform is not None:

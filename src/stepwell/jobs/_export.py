@@ -23,7 +23,7 @@ class Exported(NamedTuple):
 def export(
     source: Source, target: str, *, best: bool, averaged: bool | None, replace: bool
 ) -> Exported:
-    """With `averaged=None`, the weights are of the kind that the run evaluated."""
+    """Write a run's weights to `target`: with `averaged=None`, the kind that it evaluated."""
     if not target.endswith(_plain.SUFFIX) and not _conversion._is_folder(target):
         raise CheckpointError(f"{target} must end in {_plain.SUFFIX}, or in / to be a folder.")
     path = source.checkpoint(best=best)

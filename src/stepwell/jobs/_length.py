@@ -14,7 +14,7 @@ from stepwell.jobs._workers import Worker
 
 
 def last_step(job: Job, worker: Worker, first_step: int, whole: Any, share: Any) -> int | None:
-    """None where it cannot be known. `share` is this worker's part of the `whole` data."""
+    """The run's last step, if it is known. `share` is this worker's part of the `whole` data."""
     settings = job.settings
     limits = [] if settings.steps is None else [settings.steps]
     if settings.epochs is not None:

@@ -34,7 +34,7 @@ def mean_absolute_error(output: Tensor, target: Tensor) -> Tensor:
 def accuracy(
     output: Tensor, target: Tensor, multi_label: bool = False, ignore_index: int = -100
 ) -> Tensor:
-    """Of the largest logit or, where there is one logit for each target, of its sign."""
+    """The share of targets predicted by the largest logit or, with one logit each, by its sign."""
     return hits(output, target, multi_label, ignore_index).cpu().double().mean()
 
 
@@ -71,7 +71,7 @@ HIGHER_IS_BETTER = ("accuracy", "auc")
 
 
 def targets_counted(name: str, output: Tensor, target: Tensor, **options: Any) -> int | None:
-    """Of a measure that leaves some out, as padding is: the number that its mean is over."""
+    """The number of targets in a measure's mean, if it leaves some out, as it does padding."""
     if name == "accuracy":
         return hits(output, target, **options).numel()
     if name == "cross_entropy":

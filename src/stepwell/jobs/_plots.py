@@ -101,7 +101,7 @@ def draw_sweep(title: str, sweep: Sweep, output: Path) -> None:
 
 @contextlib.contextmanager
 def _figure(output: Path, width: float, height: float) -> Iterator[Figure]:
-    """Without pyplot, so that no display is needed."""
+    """A figure that is saved when the block ends. Without pyplot, no display is needed."""
     with matplotlib.rc_context(_STYLE):
         figure = Figure((width, height), layout="constrained")
         yield figure

@@ -28,7 +28,7 @@ class Sweep(NamedTuple):
 
 
 def range_test(job: Job, lowest: float, highest: float, steps: int) -> Sweep:
-    """From the job's first weights. Groups keep the ratios of their rates to `optimizer.lr`."""
+    """Sweep the rate from the job's first weights. Groups keep their ratios to `optimizer.lr`."""
     constant = _schedule.configure(_schema.Schedule(), "schedule", job.problems)
     assert constant is not None
     job = dataclasses.replace(job, schedule=constant)

@@ -82,7 +82,7 @@ class Record(Hook):
         return lines
 
     def after_restore(self, session: Session) -> None:
-        """Only now, so that settings which did not fit leave no trace."""
+        """Write the record, and only now, so that settings which did not fit leave no trace."""
         if (worker := self._worker or Worker()).rank:
             return
         assert session.directory is not None

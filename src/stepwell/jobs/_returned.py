@@ -55,5 +55,5 @@ def _is_a_set(value: Any) -> bool:
 
 
 def _holds_examples(value: Any) -> bool:
-    """As each half of ((x, y), (test_x, test_y)) does."""
+    """Whether the value is a set of data, as each half of ((x, y), (test_x, test_y)) is."""
     return isinstance(value, tuple | list | Mapping) or _is_a_set(value)

@@ -100,7 +100,7 @@ class Run:
             return _scoring.checked_loss(self.job.loss(self._batch(self._trained, values)))
 
     def evaluate(self, most_batches: int | None = None) -> dict[str, float]:
-        """Of the model as it is. The caller sets eval mode and turns gradients off."""
+        """The metrics of the model as it is. The caller sets eval mode and turns gradients off."""
         if (config := self.job.evaluation) is None:
             raise SettingsError(f"{self.job.path}: the job has no [evaluation]")
         data, results = config.data, {}
@@ -134,7 +134,7 @@ class Run:
     def session(
         self, directory: Path | None, extra_hooks: Iterable[Hook], **options: Any
     ) -> Session:
-        """With the job's loop settings and no hooks of its own, unless `options` says otherwise."""
+        """A session with the job's loop settings, which `options` override, and not its hooks."""
         settings = self.job.settings
         own: dict[str, Any] = dict(
             init=lambda: warm_start(self.job, self.model, self.optimizer),

@@ -44,7 +44,7 @@ class ScheduleConfig:
         return "lr" in self.parameters and "lr" not in self.settings.rest
 
     def rate(self, lr: float, steps: int | None) -> Rate:
-        """For a group whose base rate is `lr`, over `steps` steps."""
+        """The rate or schedule of a group whose base rate is `lr`, over `steps` steps."""
         settings, arguments = self.settings, dict(self.settings.rest)
         left = None if steps is None else steps - settings.warmup_steps
         for name in self._lengths():

@@ -186,7 +186,7 @@ class Settings:
 
 @dataclass(kw_only=True)
 class GraphSettings(Settings):
-    """Of a job whose [model] has the key `graph`."""
+    """The settings of a job whose [model] has the key `graph`."""
 
     model: Graph  # type: ignore[assignment]
     loss: Call | None = None  # type: ignore[assignment]

@@ -85,7 +85,7 @@ def bound(
 
 
 def fields_of(instance: Any) -> dict[str, Any]:
-    """Those of a dataclass that a file can set."""
+    """The fields of a dataclass that a file can set."""
     return {f.name: getattr(instance, f.name) for f in dataclasses.fields(instance) if f.init}
 
 

@@ -31,7 +31,7 @@ class Weights:
 
 
 def read_weights(path: str, *, averaged: bool | None, prefer_averaged: bool) -> Weights:
-    """With `averaged=None`, the averages are taken if they are preferred and there are any."""
+    """A checkpoint's weights: with `averaged=None`, any averages if they are preferred."""
     reader = open_reader(path)
     wanted = prefer_averaged if averaged is None else averaged
     raw: Values | None = None
@@ -109,7 +109,7 @@ def _with_averages(state: Any) -> dict[str, Values]:
 
 
 def _joined(models: dict[str, Values]) -> Values:
-    """With several models, the names are as if they were in a ModuleDict."""
+    """The models' weights in one dict. Several models are named as in a ModuleDict."""
     return {
         f"{name}.{key}" if len(models) > 1 else key: value
         for name, values in models.items()

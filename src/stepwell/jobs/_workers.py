@@ -116,7 +116,7 @@ class Worker:
         return self.count if self.place is None else cluster.settings.aggregate or 1
 
     def longest(self, batches: int | None) -> int | None:
-        """Of the epochs of workers that are in step."""
+        """The most batches that any of the workers that are in step has in an epoch."""
         if not self.is_in_step:
             return batches
         from stepwell.distributed._control_group import control_group

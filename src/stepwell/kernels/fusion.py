@@ -150,7 +150,7 @@ class _Fuser:
         return was_rounded or name not in self._converted
 
     def _binary(self, op: str, a: int, b: int) -> int:
-        """With the per-element argument first, where that changes no result."""
+        """Emit a binary op, with the per-element argument first where that changes no result."""
         if not self._varies(a):
             if op == "sub":
                 return self.emit("add", self.emit("neg", b), a)

@@ -11,7 +11,7 @@ from stepwell.optim._rates import Group
 
 
 class Regularised(FusedOptimizer):
-    """These have no counterpart in torch, and follow TensorFlow."""
+    """The base of the optimizers with penalties, which torch lacks. They follow TensorFlow."""
 
     _like_tensorflow = True
 

@@ -72,7 +72,7 @@ class Variable:
         return self.layout.fits(shape) if self.layout.shape else same_shape(shape, self.shape)
 
     def split(self, value: Tensor, *, slot: bool = False) -> list[Tensor]:
-        """From TensorFlow's value, one for each of `tensors`."""
+        """TensorFlow's value in torch's layout, as one tensor for each of `tensors`."""
         return [self.layout.from_tensorflow(value).reshape(self.tensors[self.key].shape)]
 
     def join(self, values: Sequence[Tensor], *, slot: bool = False) -> Tensor:
@@ -163,7 +163,7 @@ class Variables:
             raise ValueError(f"flatten names no layer with {next(iter(stated))!r}")
 
     def named(self, name: str) -> Variable | None:
-        """By its name in the model, or the one that TensorFlow would give it."""
+        """The variable with this name in the model, or with this name in TensorFlow."""
         return self.by_key.get(name) or next((v for v in self.all if v.name == name), None)
 
     def _add(self, variable: Variable) -> None:

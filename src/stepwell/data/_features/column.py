@@ -43,7 +43,7 @@ class Column:
         return found
 
     def without_missing(self) -> Column:
-        """As feature columns read a fixed-length feature: "" and -1 stand for no value."""
+        """A fixed-length feature less "" and -1, which feature columns take for no value."""
         if self.counts is not None:
             return self
         kept = ~self.equals(b"" if isinstance(self.values, list) else -1)

@@ -63,7 +63,7 @@ def joined(pieces: Sequence[Records]) -> Records:
 
 
 def no_records() -> Records:
-    """For making Numba compile."""
+    """Empty records, on which Numba can compile the parser."""
     none = _framing.scan(b"", 0, 0)[:0]
     return joined([Records(np.empty(0, np.uint8), none, none, none, none)])
 

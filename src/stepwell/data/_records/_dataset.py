@@ -272,7 +272,7 @@ def _given_ranks(rank: int | None, world_size: int | None) -> tuple[int, int]:
 
 
 def _fingerprint(paths: tuple[str, ...]) -> str:
-    """By name and size, so that the files may be moved."""
+    """A digest of the files' names and sizes, which stays the same if they are moved."""
     sizes = [(os.path.basename(path), os.path.getsize(path)) for path in paths]
     total, digest = sum(size for _, size in sizes), zlib.crc32(ascii(sizes).encode())
     return f"{len(paths)} of {total} bytes ({digest:08x})"

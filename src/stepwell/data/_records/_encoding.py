@@ -110,5 +110,5 @@ def _is_list(value: Any) -> bool:
 
 
 def _is_message(value: Any, name: str) -> bool:
-    """By name, so that TensorFlow's own classes count too."""
+    """Whether the value is a protobuf message of this name, from our classes or TensorFlow's."""
     return getattr(getattr(value, "DESCRIPTOR", None), "full_name", "") == f"tensorflow.{name}"

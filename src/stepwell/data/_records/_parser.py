@@ -147,7 +147,7 @@ class Parser:
         return layout, Outputs(*itertools.starmap(np.empty, sizes))
 
     def _fault(self, fault: int, payload: bytes) -> str | None:
-        """None if the unexpected values are overwritten later in the record."""
+        """What is wrong with a record, or None if the unexpected values are overwritten later."""
         if fault == TOO_DEEP:
             return f"nests groups deeper than max_nesting={self._schema.max_nesting}"
         lists = parsed(payload) if fault == _wire.UNEXPECTED else None

@@ -11,7 +11,7 @@ from stepwell.distributed._control_group import Answer, control_group
 
 
 class _Poll(NamedTuple):
-    """Each is 0 or 1 on a rank, but for `to_go`, and is added up over the ranks."""
+    """Where the ranks are in their data, as sums. On a rank, all but `to_go` are 0 or 1."""
 
     ahead: float  # it has been through its data in the current epoch
     to_go: float  # if not, the batches that it has left, at least

@@ -37,7 +37,7 @@ def split(data: Any) -> Any:
 
 
 def part_of(data: Any, rank: int, ranks: int) -> Any:
-    """Without a process group, it is up to the caller to seed all ranks alike."""
+    """One rank's part of the data. Without a process group, the caller seeds all ranks alike."""
     if ranks == 1 or Parts(data).are_split():
         return data
     if is_stock(data) and not isinstance(data.dataset, IterableDataset):

@@ -171,7 +171,7 @@ class _Share:
         self._averagers: dict[tuple[Replicated, ...], Averager | None] = {}
 
     def averager(self) -> Averager | None:
-        """For what the wrappers have left in this step, if anything."""
+        """The averager of the gradients that no wrapper has reduced in this step, if any."""
         done = tuple([each for each in self._wrappers if each.has_averaged(self._optimizer)])
         if done not in self._averagers:
             covered = {param for wrapper in done for param in wrapper.params}

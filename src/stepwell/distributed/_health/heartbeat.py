@@ -131,7 +131,7 @@ class Heartbeat:
             self._look_for_deadlock(store)
 
     def _look_for_deadlock(self, store: Store) -> None:
-        """If ranks wait in different places, some rank waits elsewhere than the next one does."""
+        """Compare this rank's wait with the next rank's, which finds any two that differ."""
         other = json.loads(_read(store, f"rank/{self._next_rank}") or "{}")
         own = progress.place(self._group())
         if (group := own["held_by"]) is None or not other or not waits_elsewhere(other, own):

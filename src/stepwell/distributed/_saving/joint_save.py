@@ -17,8 +17,8 @@ from typing import Any
 import torch.distributed as dist
 
 from stepwell import _filesystem as fs
+from stepwell import _messages
 from stepwell._filesystem import Location
-from stepwell._messages import listed
 from stepwell.checkpoint import _manifest, _writer
 from stepwell.checkpoint._manifest import File, Manifest
 from stepwell.checkpoint._snapshot import Snapshot
@@ -197,7 +197,7 @@ class JointSave:
 
 def named(ranks: Iterable[int]) -> str:
     numbers = list(map(str, ranks))
-    return f"rank{'s' * (len(numbers) > 1)} {listed(numbers, 10)}"
+    return f"rank{'s' * (len(numbers) > 1)} {_messages.listed(numbers, 10)}"
 
 
 def _write(folder: Location, snapshot: Snapshot) -> dict[str, Any]:

@@ -17,7 +17,7 @@ _Layout = Literal["NHWC", "NCHW"]
 
 
 def _widths(pairs: Tensor, x: Tensor, sign: int) -> windows.Margins:
-    """For every axis of `x` but the first."""
+    """The margins to pad or crop, for every axis of `x` but the first."""
     given = pairs.tolist()
     if any(min(pair) < 0 for pair in given):
         raise ValueError(f"paddings and crops cannot be negative: {given}")

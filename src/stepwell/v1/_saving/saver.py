@@ -232,7 +232,7 @@ class Saver:
         return Saver(saver_def=saver_def, name=import_scope)
 
     def _uncovered(self, tensors: Iterable[Tensor]) -> list[Tensor]:
-        """Those of `tensors` that a save would leave out."""
+        """The tensors that a save would leave out."""
         covered = {get_global_step(), *(each.tensor for each in self._saveables().values())}
         return [tensor for tensor in tensors if tensor not in covered]
 

@@ -28,7 +28,7 @@ def has_servers(master: str | None) -> bool:
 
 
 class Connection:
-    """After a `RecoverableError` from any call, or from a step, call `prepare` again."""
+    """A session's link to its servers. After any `RecoverableError`, call `prepare` again."""
 
     def __init__(
         self,

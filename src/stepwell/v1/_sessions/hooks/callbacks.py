@@ -31,7 +31,7 @@ class FinalOpsHook(SessionRunHook):
 
     @property
     def final_ops_values(self) -> Any:
-        """Their values, or None until the session has closed."""
+        """The values of the final ops, or None until the session has closed."""
         return self._final_ops_values
 
     def end(self, session: Any) -> None:
