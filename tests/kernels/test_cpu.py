@@ -180,7 +180,7 @@ def test_a_harmed_cache_only_costs_a_compilation(harm, tmp_path, monkeypatch):
     assert not list(folder.glob("*.tmp"))
 
 
-def test_tensors_that_go_in_waves_get_the_same_bits(monkeypatch):
+def test_tensors_that_go_a_few_at_a_time_get_the_same_bits(monkeypatch):
     def trained():
         torch.manual_seed(0)
         params = [torch.randn(size, requires_grad=True) for size in (40, 0, 300, 7, 90, 20)]
@@ -189,10 +189,10 @@ def test_tensors_that_go_in_waves_get_the_same_bits(monkeypatch):
             for index, param in enumerate(params):
                 param.grad = None if index == step else torch.randn_like(param)
             optimizer.step()
-        return params, len(optimizer._stepper.plan.executor._waves())
+        return params, len(optimizer._stepper.plan.executor._parts())
 
     at_once, one = trained()
-    monkeypatch.setattr("stepwell.kernels.plan._WAVE_ELEMENTS", 100)
+    monkeypatch.setattr("stepwell.kernels.plan._CACHED_ELEMENTS", 100)
     in_waves, several = trained()
     assert (one, several) == (1, 4)
     assert_same_bits(in_waves, at_once)

@@ -9,6 +9,7 @@ import torch
 from stepwell.kernels.cuda import check, runtime
 from tests.kernels.interpreter import triton
 from tests.optim.cases import ALL_OPTIONS, CASES, train
+from tests.optim.test_rows_and_columns import Means, RowWise
 
 RULES = {case.name: case for case in CASES if "convention" not in case.settings}
 
@@ -81,3 +82,13 @@ def test_every_option_dtype_and_sparse_rows_compile(capability):
     ptx = [compiled(*launch, capability, debug=debug) for launch in launches_of(step)]
     assert len(ptx) == 3  # the global norm, the update's norm, and the update
     assert all("ld.global.v4.b32" in each for each in ptx)
+
+
+def test_sums_of_rows_and_columns_compile():
+    def step():
+        train(Means([torch.zeros(3, 2, dtype=torch.bfloat16)]), 1)
+        table = torch.zeros(3, 2)
+        table.grad = torch.ones_like(table).to_sparse(1)
+        RowWise([table]).step()
+
+    assert len([compiled(*launch, 90) for launch in launches_of(step)]) == 5

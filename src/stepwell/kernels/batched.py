@@ -34,9 +34,11 @@ _ON_COLUMNS: dict[str, Callable[..., Any]] = {
 
 
 def can_batch(job: Job, operands: Operands) -> bool:
-    """Whether the job is dense and on one device. A tensor that is not would slow all its list."""
+    """Whether the job is dense, of one shape and on one device. Another would slow all its list."""
     for sweep in job.program.passes:
-        if sweep.compact or len({operands[job.operands[n]].device for n in sweep.swept}) > 1:
+        if sweep.compact or sweep.grid or sweep.unsquared:
+            return False
+        if len({operands[job.operands[n]].device for n in sweep.swept}) > 1:
             return False
     return walks_in_lockstep(job, operands)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
@@ -18,8 +18,17 @@ ABSENT = -1  # the address of an operand that is None; an empty tensor's is 0
 Operands: TypeAlias = Sequence[Any]
 
 
+class Stacks(NamedTuple):
+    """A wave's scratch space for functions of matrices, with a place for each of its jobs."""
+
+    tensors: Mapping[str, torch.Tensor]
+    ranks: int  # how many share the work
+    # Applies a function to a stack, of whose tensors other ranks may hold parts or copies.
+    on_whole: Callable[[Callable[[torch.Tensor], torch.Tensor], torch.Tensor], torch.Tensor]
+
+
 class Job(NamedTuple):
-    """A program applied to one set of same-shaped tensors."""
+    """A program applied to the tensors of one parameter."""
 
     program: Program
     operands: Mapping[str, int]
@@ -27,6 +36,16 @@ class Job(NamedTuple):
     settings: int  # a row of `Tables.settings`
     rows: int = 0  # the operand with the distinct row numbers of a compact tensor, if there is one
     shared_with: tuple[Any, ...] = ()  # process groups that hold the tensors' other shards
+    split_dims: tuple[int, ...] = ()  # what each of those groups splits, counted from the end
+    shape: tuple[int, ...] = ()  # of the weight, from which a grid's sizes follow
+    wave: int = 0  # see `phases`
+    stacks: Stacks | None = None
+    stack_place: int = 0
+
+    @property
+    def meets_ranks(self) -> bool:
+        """Whether other ranks may wait for this one in the job's stages."""
+        return bool(self.shared_with or (self.stacks and self.stacks.ranks > 1))
 
 
 class Tables:
@@ -84,16 +103,23 @@ class Executor(Protocol):
 
 
 def walks_in_lockstep(job: Job, operands: Operands) -> bool:
-    """Whether a kernel can go through the raw memory of each pass's tensors with one index."""
+    """Whether a kernel can go through the raw memory of each pass's tensors with one index.
+
+    On a grid, that is one index for the rows and one within them.
+    """
     tensors = {name: operands[job.operands[name]] for name in job.program.tensors}
     if not all(each.dtype in FLOAT_DTYPES and layout.is_plain(each) for each in tensors.values()):
         return False
     for each in job.program.passes:
-        swept = [tensors[name] for name in each.swept if name != each.compact]
-        dense = torch.Tensor.is_contiguous if each.compact else layout.is_dense
-        for tensor in swept:
-            alike = tensor.shape == swept[0].shape and layout.same_order(tensor, swept[0])
-            if not (alike and dense(tensor)):
+        swept = [name for name in each.swept if name != each.compact]
+        dense = torch.Tensor.is_contiguous if each.compact or each.grid else layout.is_dense
+        for name in swept:
+            tensor, first = tensors[name], tensors[swept[0]]
+            if each.grid:
+                fits = tensor.shape == each.extent_of(name).shape(job.shape)
+            else:
+                fits = tensor.shape == first.shape and layout.same_order(tensor, first)
+            if not (fits and dense(tensor)):
                 return False
         if any(tensors[name].numel() != 1 for name in each.tensors[len(each.swept) :]):
             return False
@@ -113,6 +139,17 @@ def summed_cells(jobs: Mapping[int, Job], stage: int) -> list[tuple[int, int]]:
         if each.stage == stage
         for column, _ in each.sums
     ]
+
+
+def shared_cells(
+    jobs: Mapping[int, Job], stage: int
+) -> dict[tuple[Any, ...], list[tuple[int, int]]]:
+    """Those of `summed_cells` that hold only this rank's share, by the groups with the others."""
+    cells: dict[tuple[Any, ...], list[tuple[int, int]]] = {}
+    for row, job in jobs.items():
+        if job.shared_with and (own := summed_cells({row: job}, stage)):
+            cells.setdefault(job.shared_with, []).extend(own)
+    return cells
 
 
 def overlaps(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:

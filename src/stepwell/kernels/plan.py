@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections import defaultdict
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,11 +15,19 @@ from stepwell.kernels.batched import BatchedLaunch, can_batch
 from stepwell.kernels.cpu import launch as cpu
 from stepwell.kernels.cuda.engine import device_for
 from stepwell.kernels.cuda.launch import stage_launches
-from stepwell.kernels.job import Control, Job, Launch, Operands, Tables, overlaps, summed_cells
+from stepwell.kernels.job import Control, Job, Launch, Operands, Tables, overlaps, shared_cells
+from stepwell.kernels.phases import Phase, jobs_by_phase, sequels
 from stepwell.kernels.program import GLOBAL_COLUMN, UPDATE
+from stepwell.kernels.ranks import sum_in_rank_order
 from stepwell.kernels.reference import ReferenceLaunch
 
-_WAVE_ELEMENTS = 1 << 21
+_CACHED_ELEMENTS = 1 << 21
+
+
+class _Stage(NamedTuple):
+    number: int
+    launches: list[Launch]
+    sequels: list[Callable[[Operands], None]]
 
 
 class Plan:
@@ -61,7 +70,7 @@ class Plan:
         ]
 
         together = [*native, *self._batched]
-        self._arranged = sorted([*together, *one_by_one])
+        self._arranged = {*together, *one_by_one}
         written = [(i, jobs[i].operands[n]) for i in together for n in jobs[i].program.written]
         self._writers = np.array([index for index, _ in written], np.int64)
         self._written = np.array([position for _, position in written], np.int64)
@@ -74,18 +83,13 @@ class Plan:
         self._global_total = self._tables.global_squared_norm.data
         self._overlapping: set[int] = set()
 
-        self._shards: dict[tuple[Any, ...], list[int]] = defaultdict(list)
-        for index, job in enumerate(jobs):
-            if job.shared_with:
-                self._shards[job.shared_with].append(index)
-        self._devices = {
-            groups: operands[jobs[rows[0]].gate].device for groups, rows in self._shards.items()
-        }
+        self._meets_ranks = any(job.meets_ranks for job in jobs)
+        self._devices = [operands[job.gate].device for job in jobs]
         self._stages = self._arrange()
 
     @property
     def backends(self) -> set[str]:
-        return {launch.backend for _, launches in self._stages for launch in launches}
+        return {launch.backend for stage in self._stages for launch in stage.launches}
 
     def run(self, operands: Operands, control: Control) -> float | None:
         skip_nonfinite, skip = control.skip_nonfinite, control.skip
@@ -93,14 +97,14 @@ class Plan:
             self._separate_overlapping_jobs(operands)
             self._last_watched = watched
         norm = None
-        for stage, launches in self._stages:
+        for stage, launches, following in self._stages:
             # A rank that decides on its GPU takes every norm, and would wait for this one's share.
-            if skip and (stage == UPDATE or not self._shards):
-                break
+            if skip and (stage == UPDATE or not self._meets_ranks):
+                continue
             for launch in launches:
                 launch(operands)
-            if stage < UPDATE and self._shards:
-                self._sum_across_ranks(stage)
+            for sequel in following:
+                sequel(operands)
             if stage == 0 and self._has_global_norm:
                 # In order, so that the zeros of jobs without a gradient cannot change the bits.
                 total = self._global_total[0] = sum(self._global_shares)
@@ -108,37 +112,46 @@ class Plan:
                 skip = skip or (skip_nonfinite and not math.isfinite(norm))
         return norm
 
-    def _arrange(self) -> list[tuple[int, list[Launch]]]:
-        return [stage for wave in self._waves() for stage in self._stages_of(wave)]
+    def _arrange(self) -> list[_Stage]:
+        stages = []
+        for part in self._parts():
+            for phase, jobs in jobs_by_phase({index: self._jobs[index] for index in part}).items():
+                following = sequels(jobs, phase.stage, self._tables)
+                following += self._sums_across_ranks(jobs, phase.stage)
+                stages.append(_Stage(phase.stage, self._launches(jobs, phase), following))
+        return stages
 
-    def _waves(self) -> list[list[int]]:
+    def _parts(self) -> list[Sequence[int]]:
         """Where each tensor needs only its own norms, a few at a time go through all the stages.
 
         The update then finds in the cache what the norms have read.
         """
         has_norms = any(each.sums for job in self._jobs for each in job.program.passes)
-        tied = self._has_global_norm or self._shards or self._overlapping
+        has_waves = any(job.stacks for job in self._jobs)
+        tied = self._has_global_norm or self._meets_ranks or self._overlapping or has_waves
         if tied or not has_norms or None in self._dtypes:
-            return [self._arranged]
-        waves: list[list[int]] = []
+            return [range(len(self._jobs))]
+        parts: list[Any] = []
         room = 0
-        for index in self._arranged:
-            if (size := max(self._sizes[index])) > room or not waves:
-                waves.append([])
-                room = _WAVE_ELEMENTS
-            waves[-1].append(index)
+        for index, sizes in enumerate(self._sizes):
+            if (size := max(sizes)) > room or not parts:
+                parts.append([])
+                room = _CACHED_ELEMENTS
+            parts[-1].append(index)
             room -= size
-        return waves
+        return parts
 
-    def _stages_of(self, wave: list[int]) -> list[tuple[int, list[Launch]]]:
+    def _launches(self, members: Mapping[int, Job], phase: Phase) -> list[Launch]:
         batches: dict[Any, dict[int, Job]] = defaultdict(dict)
-        for index in wave:
+        for index in sorted(members.keys() & self._arranged):
             job, dtypes, batch = self._jobs[index], self._dtypes[index], self._batched.get(index)
             alone = (dtypes is None and batch is None) or index in self._overlapping
             batches[job.program, dtypes, batch, index if alone else None][index] = job
-        stages: dict[int, list[Launch]] = defaultdict(list)
+        launches: list[Launch] = []
         for (program, dtypes, batch, _), jobs in batches.items():
             for number, each in enumerate(program.passes):
+                if each.stage != phase.stage:
+                    continue
                 launch: Launch
                 if batch is not None:
                     launch = BatchedLaunch(each, jobs, self._tables)
@@ -148,11 +161,8 @@ class Plan:
                     named = dict(zip(program.tensors, dtypes, strict=True))
                     sizes = [self._sizes[index][number] for index in jobs]
                     launch = cpu.CpuLaunch(each, named, jobs, sizes, self._tables)
-                stages[each.stage].append(launch)
-        for launches in self._fused:
-            for stage, launch in launches.items():
-                stages[stage].append(launch)
-        return sorted(stages.items())
+                launches.append(launch)
+        return [*launches, *(fused[phase] for fused in self._fused if phase in fused)]
 
     def _separate_overlapping_jobs(self, operands: Operands) -> None:
         written = self._tables.addresses[self._written]
@@ -166,24 +176,22 @@ class Plan:
             self._overlapping = overlapping
             self._stages = self._arrange()
 
-    def _sum_across_ranks(self, stage: int) -> None:
+    def _sums_across_ranks(
+        self, jobs: Mapping[int, Job], stage: int
+    ) -> list[Callable[[Operands], None]]:
+        return [
+            functools.partial(self._sum_across_ranks, groups, tuple(zip(*cells, strict=True)))
+            for groups, cells in shared_cells(jobs, stage).items()
+        ]
+
+    def _sum_across_ranks(self, groups: tuple[Any, ...], index: Any, _: Operands) -> None:
         squared_norms = self._tables.squared_norms
-        for groups, rows in self._shards.items():
-            if cells := summed_cells({row: self._jobs[row] for row in rows}, stage):
-                index = tuple(zip(*cells, strict=True))
-                shares = torch.from_numpy(squared_norms[index]).to(self._devices[groups])
-                for group in groups:
-                    shares = _sum_in_rank_order(shares, group)
-                squared_norms[index] = shares.cpu().numpy()
+        shares = torch.from_numpy(squared_norms[index]).to(self._devices[index[0][0]])
+        for group in groups:
+            shares = sum_in_rank_order(shares, group)
+        squared_norms[index] = shares.cpu().numpy()
 
 
 def _prefers_batches(device: torch.device) -> bool:
     # On the CPU, an operation on a list is just a loop over it.
     return device.type != "cpu"
-
-
-def _sum_in_rank_order(own: torch.Tensor, group: Any) -> torch.Tensor:
-    # The order in an all-reduce follows a number's place, and so which jobs the plan has had.
-    shares = own.new_empty(group.size(), len(own))
-    torch.distributed.all_gather(list(shares), own, group=group)
-    return shares.cpu().cumsum(0)[-1].to(own.device)

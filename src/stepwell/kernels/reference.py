@@ -49,21 +49,25 @@ class ReferenceLaunch:
             for index, job in self._jobs.items():
                 if (operands[job.gate] is None) == self._pass.idle:
                     tensors = {name: operands[job.operands[name]] for name in self._pass.tensors}
-                    self._run(index, job, tensors, operands[job.rows])
+                    self._run(index, job, tensors, operands[job.gate], operands[job.rows])
                 else:
                     for column, _ in self._pass.sums:
                         self._tables.squared_norms[index, column] = 0
 
-    def _rows(self, tensors: Mapping[str, torch.Tensor], rows: torch.Tensor) -> Any:
-        """The index that picks a compact tensor's rows from the others; None in a dense pass."""
-        compact = self._pass.compact
-        tables = [tensors[name] for name in self._pass.swept if name != compact]
-        if compact is None or not tables:
-            return None
-        return row_index(rows, tables[0], tensors[compact])
+    def _visited(self, name: str, tensor: torch.Tensor, gate: Any, numbers: Any) -> tuple[Any, Any]:
+        """A tensor and an index into it, which give what the pass visits."""
+        sweep = self._pass
+        if sweep.compact is None or name == sweep.compact:
+            return tensor, ...
+        if sweep.is_packed(name):
+            return tensor.view(-1, 1)[: len(gate)], ...
+        return tensor, row_index(numbers, tensor, gate)
 
-    def _run(self, index: int, job: Job, tensors: Mapping[str, torch.Tensor], numbers: Any) -> None:
-        sweep, tables, rows = self._pass, self._tables, self._rows(tensors, numbers)
+    def _run(
+        self, index: int, job: Job, tensors: Mapping[str, torch.Tensor], gate: Any, numbers: Any
+    ) -> None:
+        sweep, tables = self._pass, self._tables
+        visited = {name: self._visited(name, tensors[name], gate, numbers) for name in sweep.swept}
         dtype = compute_dtype([tensors[name].dtype for name in sweep.swept])
         device = tensors[sweep.swept[0]].device
         written = {name for name, _ in sweep.stores}
@@ -80,15 +84,14 @@ class ReferenceLaunch:
         def random_bits(key: int) -> torch.Tensor:
             if sweep.compact is None:
                 return rounding.random_bits(key, _places(tensors[sweep.stores[-1][0]]))
-            return rounding.random_bits(key, _places_in_rows(numbers, tensors[sweep.compact]))
+            return rounding.random_bits(key, _places_in_rows(numbers, gate))
 
         data: Any
         for op, args, data, is_per_element in sweep.code:
             value: Any
             if op == "tensor":
-                value = (
-                    tensors[data] if rows is None or data == sweep.compact else tensors[data][rows]
-                )
+                tensor, where = visited[data]
+                value = tensor[where]
                 # A copy, where one store could overwrite what another is about to store.
                 value = value.to(dtype, copy=data in written)
             elif op == "as_stored":
@@ -111,6 +114,8 @@ class ReferenceLaunch:
                 value = tables.settings[job.settings, data]
             elif op == "norm":
                 value = np.sqrt(tables.squared_norms[index, data])
+            elif op == "sum":
+                value = tables.squared_norms[index, data]
             elif op == "global_norm":
                 value = np.sqrt(tables.global_squared_norm[0])
             elif is_per_element:
@@ -120,12 +125,19 @@ class ReferenceLaunch:
             values.append(value)
 
         for column, position in sweep.sums:
-            tables.squared_norms[index, column] = _sum_of_squares(values[position])
+            summed = _widened(values[position])
+            if sweep.grid:
+                summed = summed.expand(gate.shape)
+            summed = summed if column in sweep.unsquared else summed.square()
+            tables.squared_norms[index, column] = float(summed.sum())
         for name, position in sweep.stores:
-            if rows is None:
-                tensors[name].copy_(per_element(position))
+            (tensor, where), result = visited[name], per_element(position)
+            if sweep.grid and sweep.grid.summed:
+                result = _widened(result).sum(sweep.grid.summed, keepdim=True)
+            if where is ...:
+                tensor.copy_(result)
             else:
-                tensors[name][rows] = per_element(position).to(tensors[name].dtype)
+                tensor[where] = result.to(tensor.dtype)
 
 
 def _places(tensor: torch.Tensor) -> torch.Tensor:
@@ -141,7 +153,7 @@ def _places_in_rows(rows: torch.Tensor, compact: torch.Tensor) -> torch.Tensor:
     return (rows[:, None] * width + torch.arange(width, device=rows.device)).view(compact.shape)
 
 
-def _sum_of_squares(values: torch.Tensor) -> float:
+def _widened(values: torch.Tensor) -> torch.Tensor:
     if values.device.type == "mps":  # which has no float64
         values = values.cpu()
-    return float(values.double().square().sum())
+    return values.double()

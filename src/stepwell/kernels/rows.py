@@ -47,6 +47,18 @@ def distinct_rows(sparse: Tensor) -> tuple[Tensor, Tensor]:
     return torch.from_numpy(found), totals
 
 
+def as_matrix_rows(rows: Tensor, values: Tensor, width: int) -> tuple[Tensor, Tensor]:
+    """The result of `distinct_rows` with rows that are `width` long, as the last dimension is."""
+    if values.dim() == 1:  # each "row" is one element
+        distinct, places = (rows // width).unique(return_inverse=True)
+        whole = values.new_zeros(len(distinct), width)
+        return distinct, whole.index_put_((places, rows % width), values)
+    if values.dim() > 2:
+        count = math.prod(values.shape[1:-1])
+        rows = (rows[:, None] * count + torch.arange(count, device=rows.device)).flatten()
+    return rows, values.flatten(0, -2)
+
+
 def row_index(rows: Tensor, table: Tensor, compact: Tensor) -> Any:
     """The index that picks the rows of `compact` from `table`, whatever its layout."""
     sparse_dims = table.dim() - compact.dim() + 1

@@ -2,42 +2,65 @@
 
 from __future__ import annotations
 
+import functools
 import numbers
-from collections.abc import Hashable
-from typing import TypeAlias
+import operator
+from collections.abc import Callable, Hashable
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import torch
+
+from stepwell._arguments import choice
+from stepwell.kernels.extent import Extent
 
 Operand: TypeAlias = "Value | float"
 
 COMPARISONS = frozenset({"lt", "le", "gt", "ge", "eq", "ne"})
 LOGIC = frozenset({"and", "or", "not"})
-# These turn a whole tensor into one number, and so end a pass over memory.
-NORMS = frozenset({"norm", "global_norm"})
+# These turn a whole tensor into one number.
+NORMS = frozenset({"norm", "global_norm", "sum"})
+# These leave a tensor in scratch space: sums along a dimension, or a function of whole matrices.
+THROUGH_SCRATCH = frozenset({"total", "on_matrices"})
+ENDS_PASS = NORMS | THROUGH_SCRATCH
+MEAN_DIMS = {"rows": -1, "columns": -2, "all": None}  # the dimension that a mean runs along
+# The names of the 0-d tensors that hold a whole parameter's sizes, by dimension.
+SIZES = {None: "<elements>", 0: "<length>", -2: "<height>", -1: "<width>"}
+_OF_ELEMENTS = frozenset({"tensor", "as_stored", "random_bits", "on_matrices"})
 
 
 class Value:
     """One node of a trace.
 
-    A value is either per element, computed in the tensors' precision, or one number per tensor,
-    computed in float64. `1 - beta` is therefore exact, and costs nothing per element.
+    A value is either one number per tensor, computed in float64, or varies by element, row or
+    column, and is computed in the tensors' precision. `1 - beta` is therefore exact, and costs
+    nothing per element.
     """
 
-    __slots__ = ("args", "data", "op", "per_element")
+    __slots__ = ("args", "data", "extent", "op")
     __array_ufunc__ = None  # NumPy scalars then defer to the reflected operators below
     __hash__ = object.__hash__
 
-    def __init__(self, op: str, *args: Operand, data: Hashable = None) -> None:
+    def __init__(
+        self, op: str, *args: Operand, data: Hashable = None, extent: Extent | None = None
+    ) -> None:
         self.op = op
         self.args = tuple(map(as_value, args))
         self.data = data
-        self.per_element: bool = op in ("tensor", "as_stored", "random_bits") or (
-            op not in NORMS and any(arg.per_element for arg in self.args)
-        )
+        if extent is None:
+            own = Extent.ELEMENT if op in _OF_ELEMENTS else Extent.TENSOR
+            joined = () if op in NORMS else (arg.extent for arg in self.args)
+            extent = functools.reduce(operator.or_, joined, own)
+        self.extent: Extent = extent
         conditions = len(args) if op in LOGIC else 1 if op == "where" else 0
         if any(arg.is_condition != (i < conditions) for i, arg in enumerate(self.args)):
             raise TypeError(
                 f"'{op}' got a comparison for a number, or a number for a comparison. In a rule, "
                 "comparisons combine with &, | and ~, and choose numbers with where()."
             )
+
+    @property
+    def per_element(self) -> bool:
+        return bool(self.extent)
 
     @property
     def is_condition(self) -> bool:
@@ -133,14 +156,19 @@ def as_value(operand: object) -> Value:
     raise TypeError(f"A rule computes with its arguments and plain numbers, got {operand!r}")
 
 
-def tensor(name: str) -> Value:
+def tensor(name: str, extent: Extent = Extent.ELEMENT) -> Value:
     """The current element of the tensor called `name`."""
-    return Value("tensor", data=name)
+    return Value("tensor", data=name, extent=extent)
 
 
 def counter(name: str) -> Value:
     """The one number in the 0-d tensor called `name`."""
     return Value("counter", data=name)
+
+
+def size(dim: int | None) -> Value:
+    """The whole parameter's size along `dim`, or its number of elements. It compiles to data."""
+    return counter(SIZES[dim])
 
 
 def as_stored(x: Value, name: str) -> Value:
@@ -168,6 +196,91 @@ def norm(x: Value) -> Value:
     if not as_value(x).per_element:
         raise TypeError("norm() needs a value made from the weight, the gradient or a slot")
     return Value("norm", x)
+
+
+def mean(x: Value, over: Literal["rows", "columns", "all"] = "all") -> Value:
+    """The mean of each row of `x`, of each column, or of all of it.
+
+    Rows and columns are those of the last two dimensions. The result broadcasts against the
+    weight, and a slot that is assigned only such values is that small.
+
+    Args:
+        x: A value made from the weight, the gradient or a slot.
+        over: `"rows"` gives one value for each row, `"columns"` one for each column, and `"all"`
+            one for the tensor.
+
+    Raises:
+        ValueError: If `over` is none of the three.
+
+    Example:
+        >>> def rule(self, w, g, s, h):
+        ...     s.square = 0.99 * s.square + 0.01 * mean(g * g, over="rows")
+        ...     return w - h.lr * g / (sqrt(s.square) + 1e-8)
+    """
+    x, dim = as_value(x), MEAN_DIMS[choice("over", over, list(MEAN_DIMS))]
+    extent = Extent.TENSOR if dim is None else x.extent.without(dim)
+    return Value("mean", x, data=over, extent=extent)
+
+
+class SettingAt(NamedTuple):
+    """Stands for a setting among a function's arguments."""
+
+    position: int
+
+
+def on_matrices(
+    function: Callable[..., torch.Tensor],
+    x: Value,
+    /,
+    *,
+    dtype: torch.dtype | None = None,
+    **arguments: Any,
+) -> Value:
+    """A function of `x` as a whole matrix, computed by torch between two fused passes.
+
+    A parameter with more than two dimensions is a matrix with one row for each index of its
+    first. Where ranks share a parameter, one of them gets its whole matrix.
+
+    Args:
+        function: Takes a tensor of shape (count, rows, columns), which stacks the matrices of
+            several parameters, and returns one of that shape. It may overwrite its argument.
+        x: A value made from the weight, the gradient or a slot.
+        dtype: The dtype of the stack. By default it is float32, or float64 for such a parameter.
+        **arguments: Passed to `function`: settings, which arrive as floats, fixed values, and
+            tuples of either.
+
+    Raises:
+        TypeError: If an argument is computed from settings, or `dtype` is not a float type.
+
+    Example:
+        >>> def polar(matrices):
+        ...     u, _, vh = torch.linalg.svd(matrices, full_matrices=False)
+        ...     return u @ vh
+        >>> def rule(self, w, g, s, h):
+        ...     return w - h.lr * on_matrices(polar, g)
+    """
+    if not callable(function):
+        raise TypeError(f"on_matrices() takes a function and then a value, got {function!r} first")
+    if dtype not in (None, torch.float32, torch.bfloat16, torch.float16):
+        raise TypeError(
+            "The dtype of on_matrices() must be torch.float32, torch.bfloat16, torch.float16 or "
+            f"None, got {dtype!r}"
+        )
+    keywords = tuple((name, _argument(name, value)) for name, value in arguments.items())
+    return Value("on_matrices", x, data=(function, keywords, dtype))
+
+
+def _argument(name: str, value: Any) -> Any:
+    if isinstance(value, tuple | list):
+        return tuple(_argument(name, item) for item in value)
+    if not isinstance(value, Value):
+        return value
+    if value.op != "setting":
+        raise TypeError(
+            f"The argument {name!r} of on_matrices() must be a setting or a fixed value. Pass the "
+            "settings that it is made from, and compute it in the function."
+        )
+    return SettingAt(value.data)  # type: ignore[arg-type]
 
 
 def sqrt(x: Operand) -> Value:

@@ -22,8 +22,9 @@ from stepwell.kernels.layout_guard import NONE, LayoutGuard
 from stepwell.kernels.plan import Plan
 from stepwell.optim import _tensors
 from stepwell.optim._extras import AVERAGE
-from stepwell.optim._gradient import GradientReader, Kind, Noise, Prepared
+from stepwell.optim._gradient import GradientReader, Kind, Noise, Prepared, Reach
 from stepwell.optim._operands import PersistentOperands
+from stepwell.optim._scratch import Scratch
 from stepwell.optim._state import Gradients
 from stepwell.optim._trace import GRADIENT, STEP_NUMBERS, TracedStep
 from stepwell.optim._tracer import Tracer
@@ -41,7 +42,7 @@ class BoundPlan:
     """A kernel plan, with what it assumes of the optimizer.
 
     Its operands are the persistent ones, a gradient for each parameter, one that is always absent
-    for each averaged buffer, and sparse gradients' rows.
+    for each averaged buffer, sparse gradients' rows, and scratch space.
     """
 
     def __init__(
@@ -55,6 +56,7 @@ class BoundPlan:
         members = self._members = list(members_of(view.groups))
         params = self._params = [member.param for member in members]
         self._step_numbers = numbers
+        self._reaches: dict[int, Reach] = {}  # of sparse gradients, as the rule's trace has them
         samples = self._sample_gradients(view, gradients, previous)
         self._kinds: dict[int, Kind] = {index: sample.kind for index, sample in samples.items()}
 
@@ -69,20 +71,36 @@ class BoundPlan:
         self._gates = len(params) + len(buffers)
         by_rows = [index for index, kind in self._kinds.items() if kind.by_rows]
         self._rows_at = {i: persistent.count + self._gates + n for n, i in enumerate(by_rows)}
-        self._blanks = [None] * (len(buffers) + len(by_rows))
-        operands = [*(persistent.gather(view, params) or ()), *[None] * len(params), *self._blanks]
+        self._last_operands: list[Any] = [None] * (len(buffers) + len(by_rows))
+        operands = [
+            *(persistent.gather(view, params) or ()),
+            *[None] * len(params),
+            *self._last_operands,
+        ]
         stand_ins, jobs = operands.copy(), {}
         for index, traced in traces.items():
             gate = persistent.count + index
             stand_ins[gate] = samples[index].values
             positions = {**persistent.positions[index], GRADIENT: gate}
-            rows, shards = self._rows_at.get(index, 0), _tensors.shard_groups(params[index])
-            jobs[index] = Job(traced.program, positions, gate, settings_rows[traced], rows, shards)
+            jobs[index] = Job(
+                traced.program,
+                positions,
+                gate,
+                settings_rows[traced],
+                self._rows_at.get(index, 0),
+                _tensors.shard_groups(params[index]),
+                _tensors.shard_dims(params[index]),
+                tuple(_tensors.unwrap(params[index]).shape),
+            )
         for index, positions in enumerate(buffers, len(params)):
             gate, (traced,) = persistent.count + index, for_buffers
             stand_ins[gate], positions = operands[positions[AVERAGE]], {**positions, GRADIENT: gate}
             jobs[index] = Job(traced.program, positions, gate, settings_rows[traced])
-        self.is_sharded = any(job.shared_with for job in jobs.values())
+        scratch = Scratch(first=len(operands))
+        jobs = scratch.added_to(jobs, members, view.state.replicas or {})
+        for each in (self._last_operands, operands, stand_ins):
+            each += scratch.tensors
+        self.meets_ranks = any(job.meets_ranks for job in jobs.values())
         self.executor = self._executor(jobs, stand_ins)
         self.device: torch.device | None = self.executor.device
         self._settings: list[list[float] | None] = [None] * len(self._traces)  # as last written
@@ -108,7 +126,7 @@ class BoundPlan:
             if numbers != self._settings[row]:
                 self.executor.settings[row, : len(numbers)] = self._settings[row] = numbers
         operands += gradients
-        operands += self._blanks
+        operands += self._last_operands
         layouts = self._guard.read(operands)
         if layouts == self._last_fit:
             return operands
@@ -186,8 +204,18 @@ class BoundPlan:
                 unscale = scale.double().reciprocal()
             key = options.seed, view.state.counts.steps, index
             noise = Noise(options.gradient_noise / unscale, key)
-        all_rows = view.update_rule.moves_all_rows(self._members[index].group)
-        return self._readers[index].prepare(gradient, all_rows=all_rows, noise=noise)
+        reach = Reach.ALL if gradient.layout == torch.strided else self._reach(view, index)
+        return self._readers[index].prepare(gradient, reach=reach, noise=noise)
+
+    def _reach(self, view: OptimizerView, index: int) -> Reach:
+        member = self._members[index]
+        if view.update_rule.moves_all_rows(member.group):
+            return Reach.ALL
+        if index not in self._reaches:
+            program = Tracer(view, self._step_numbers).trace(member).program
+            apart = Reach.ROWS if program.needs_matrices else Reach.ENTRIES
+            self._reaches[index] = Reach.ALL if program.couples_rows else apart
+        return self._reaches[index]
 
 
 def _device_scalars(traced: TracedStep) -> DeviceScalars:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import hashlib
 import math
 from typing import Any, NamedTuple
@@ -13,7 +14,7 @@ from stepwell._compat.dtensor import is_distributed
 from stepwell.errors import StepwellError
 from stepwell.kernels import layout
 from stepwell.kernels.job import FLOAT_DTYPES
-from stepwell.kernels.rows import distinct_rows, row_index
+from stepwell.kernels.rows import as_matrix_rows, distinct_rows, row_index
 from stepwell.optim._tensors import check_memory, shard_groups, unwrap
 
 _SPARSE = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
@@ -35,6 +36,14 @@ class Prepared(NamedTuple):
     @property
     def kind(self) -> Kind:
         return Kind(self.values.dtype, layout.is_plain(self.values), self.rows is not None)
+
+
+class Reach(enum.Enum):
+    """What a sparse gradient's update covers."""
+
+    ENTRIES = enum.auto()  # its own, each a slice of the dense dimensions
+    ROWS = enum.auto()  # each row of the last dimension in which it has an entry
+    ALL = enum.auto()  # the whole tensor, as the dense gradient that it stands for would
 
 
 class Noise(NamedTuple):
@@ -61,8 +70,8 @@ class GradientReader:
             )
         return Prepared(weight)
 
-    def prepare(self, gradient: Any, *, all_rows: bool, noise: Noise | None) -> Prepared:
-        """With `all_rows`, a sparse gradient becomes the dense one that it stands for."""
+    def prepare(self, gradient: Any, *, reach: Reach, noise: Noise | None) -> Prepared:
+        """`reach` matters only to a sparse gradient."""
         param, name = self._param, self._name
         if (gradient.shape, gradient.device) != (param.shape, param.device):
             raise StepwellError(
@@ -89,7 +98,11 @@ class GradientReader:
             raise IndexError(f"The sparse gradient of {name} is invalid: {error}") from None
         if noise is not None:
             values += self._draw(torch.empty_like(values), noise)
-        return Prepared(self._spread(rows, values)) if all_rows else Prepared(values, rows)
+        if reach is Reach.ALL:
+            return Prepared(self._spread(rows, values))
+        if reach is Reach.ROWS:
+            rows, values = as_matrix_rows(rows, values, param.shape[-1])
+        return Prepared(values, rows)
 
     def _dense(self, gradient: Any, noise: Noise | None) -> Tensor:
         if is_distributed(gradient) and gradient.placements != self._param.placements:  # type: ignore[attr-defined]

@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from stepwell.optim._base import FusedOptimizer
 from stepwell.optim._counts import Counts
 from stepwell.optim._extras import AVERAGE, EXTRAS, LAST_UPDATE, checked_mask
-from stepwell.optim._gradient import GradientReader, Noise
+from stepwell.optim._gradient import GradientReader, Noise, Reach
 from stepwell.optim._options import FusedOptions, Options
 from stepwell.optim._rates import Group
 from stepwell.optim._slots import SlotSpec
@@ -41,6 +41,7 @@ __all__ = [
     "Noise",
     "OptimizerState",
     "Options",
+    "Reach",
     "SlotSpec",
     "StepInputs",
     "apply_gradients",
@@ -107,7 +108,8 @@ def forget_plan(optimizer: FusedOptimizer) -> None:
 def updates_rows_apart(optimizer: FusedOptimizer, index: int) -> bool:
     """Whether no row of this parameter needs another for its update, as in LARS it does."""
     member = list(members_of(optimizer.param_groups))[index]
-    return Tracer(optimizer._view()).trace(member, by_rows=True).program.norm_columns == 1
+    program = Tracer(optimizer._view()).trace(member).program
+    return program.norm_columns == 1 and not program.couples_rows
 
 
 def backends_of(optimizer: FusedOptimizer) -> set[str]:

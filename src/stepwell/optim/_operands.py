@@ -7,11 +7,13 @@ from collections.abc import Callable, Mapping, Sequence
 from operator import is_, itemgetter
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from stepwell.kernels.values import SIZES
 from stepwell.optim import _tensors
 from stepwell.optim._extras import AVERAGE, EXTRAS
-from stepwell.optim._slots import new_rng_offset
+from stepwell.optim._slots import counter_device, new_rng_offset
 from stepwell.optim._trace import GRADIENT, RNG_OFFSET, WEIGHT, TracedStep
 from stepwell.optim._view import Member, OptimizerView
 
@@ -36,7 +38,7 @@ class PersistentOperands:
         owners: dict[str, list[int]] = defaultdict(list)
         for index, traced in traces.items():
             for key in traced.program.tensors:
-                if key not in (WEIGHT, GRADIENT):
+                if key not in (WEIGHT, GRADIENT, *traced.program.scratch):
                     owners[key].append(index)
         self._columns: list[tuple[Callable[[Any], Tensor], list[dict[str, Any]]]] = []
         for key, indices in owners.items():
@@ -96,6 +98,10 @@ def _prepared(
                 extras[key] = spec.conform(param, extras[key], what)
             else:
                 extras[key] = spec.create(param, param if key == AVERAGE else 0.0)
+    for dim, key in SIZES.items():
+        if key in needed:
+            size, device = param.numel() if dim is None else param.shape[dim], counter_device(param)
+            homes[key] = {key: torch.full((), size, dtype=torch.float64, device=device)}
     if RNG_OFFSET in needed:
         place = (index,) if state.rng_offsets is None else state.rng_offsets[index]
         homes[RNG_OFFSET] = {RNG_OFFSET: new_rng_offset(param, *place)}

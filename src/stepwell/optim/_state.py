@@ -42,10 +42,12 @@ class OptimizerState:
     rng_offsets: Sequence[tuple[int, int]] | None = None
     # On a worker: sends the step to the parameter servers.
     remote_step: Callable[[StepInputs], None] | None = None
+    # The process group that has the same copy of a parameter and of its gradient, where known.
+    replicas: Mapping[Tensor, Any] | None = None
 
     def for_copy(self) -> OptimizerState:
         """The state without what holds only in this process or inside a `with` block."""
-        return dataclasses.replace(self, raw_weights=None, remote_step=None)
+        return dataclasses.replace(self, raw_weights=None, remote_step=None, replicas=None)
 
     def move_schedule(self, groups: list[dict[str, Any]], step: int) -> None:
         """Make `step` the number of the next step, and give `groups` its rates."""

@@ -20,6 +20,7 @@ from stepwell.optim._rates import Group
 from stepwell.optim._slots import CounterSpec, SlotSpec
 from stepwell.optim._state import OptimizerState
 from stepwell.optim._trace import STEP
+from stepwell.optim._tracer import Tracer
 from stepwell.optim._view import Member, OptimizerView, members_of
 
 KEY = "stepwell"  # torch's loader ignores top-level keys that it does not know
@@ -61,13 +62,18 @@ class Loader:
             saved, part = _distributed_checkpoint.unfold(saved, TABLES)
         groups = self._merged_groups(view, saved["param_groups"])
         self._members = _numbered(view, groups)
-        self._slots, state = {}, view.state
+        self._slots: dict[Any, Any] = {}
+        self._others = {}  # what a wrapper keeps in `optimizer.state` under keys of its own
+        state, tracer = view.state, Tracer(view)
         for number, entries in saved["state"].items():
-            if (member := self._members.get(number)) is not None:
-                self._slots[member.param] = {
-                    key: _copy(member, key, value, _spec(key, state))
-                    for key, value in entries.items()
-                }
+            if (member := self._members.get(number)) is None:
+                self._others[number] = copy.deepcopy(entries)
+                continue
+            specs = tracer.trace(member).slots if entries else {}
+            self._slots[member.param] = {
+                key: _copy(member, key, value, specs.get(key) or _spec(member, key, value, state))
+                for key, value in entries.items()
+            }
 
         self._extras, self._counts = state.extras, state.counts
         self._buffer_averages = state.buffer_averages
@@ -81,7 +87,7 @@ class Loader:
         return {"state": {}, "param_groups": groups}
 
     def install(self, view: OptimizerView) -> None:
-        view.slots.update(self._slots)
+        view.slots.update(self._slots | self._others)
         view.state.extras, view.state.counts = self._extras, self._counts
         view.state.buffer_averages = self._buffer_averages
         view.state.rates.move_to(view.groups, self._counts.steps)
@@ -141,12 +147,19 @@ class Loader:
         return merged
 
 
-def _spec(key: str, state: OptimizerState) -> SlotSpec:
-    return CounterSpec(key) if key == STEP else SlotSpec(key, state.options.state_dtype)
+def _spec(member: Member, key: str, value: Any, state: OptimizerState) -> SlotSpec | None:
+    """How to load what the rule does not use now. None is for what cannot be a slot."""
+    if key == STEP:
+        return CounterSpec(key)
+    is_slot = isinstance(value, Tensor) and value.shape == member.param.shape
+    is_real_or_complex = is_slot and (value.is_floating_point() or value.is_complex())
+    return SlotSpec(key, state.options.state_dtype) if is_real_or_complex else None
 
 
-def _copy(member: Member, key: str, value: Any, spec: SlotSpec) -> Any:
-    if not isinstance(value, Tensor) and not isinstance(spec, CounterSpec):
+def _copy(member: Member, key: str, value: Any, spec: SlotSpec | None) -> Any:
+    if spec is None and isinstance(value, Tensor):
+        return value.detach().to(member.param.device, copy=True)
+    if spec is None or not (isinstance(value, Tensor) or isinstance(spec, CounterSpec)):
         return copy.deepcopy(value)
     return spec.load(member.param, value, f"The saved {key!r} of {member.label}")
 
@@ -167,6 +180,7 @@ def _warn_of_losses(state: OptimizerState, *, counted: bool) -> None:
 
 
 def _numbered(view: OptimizerView, groups: list[Group]) -> dict[int, Member]:
-    """The optimizer's parameters by their numbers in the saved `groups`."""
-    numbers = [number for group in groups for number in group["params"]]
-    return dict(zip(numbers, members_of(view.groups), strict=True))
+    """The optimizer's parameters by their numbers in the saved `groups`, with those settings."""
+    places = [(number, group) for group in groups for number in group["params"]]
+    pairs = zip(places, members_of(view.groups), strict=True)
+    return {number: member._replace(group=group) for (number, group), member in pairs}

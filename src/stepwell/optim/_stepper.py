@@ -25,7 +25,7 @@ class Stepper:
         self._lock = threading.Lock()  # a plan's tables serve one step at a time
         self._checked: dict[int, dict[str, Any]] = {}  # each group's settings, when last checked
         self._numbers = step_numbers()  # which the plan's traces read
-        self._is_sharded = False  # whether the last plan had parameters that other ranks share
+        self._meets_ranks = False  # whether the last plan had parameters that other ranks share
         self.plan: BoundPlan | None = None
         self.device: torch.device | None = None  # set while one GPU runs the whole step
 
@@ -42,7 +42,7 @@ class Stepper:
             device = self.device if _can_read(self.device, inputs) else None
             control = self._prepare(state, inputs, device)
             # On a GPU, another rank may have queued this step, and would await our norms.
-            if control.skip and not self._is_sharded:
+            if control.skip and not self._meets_ranks:
                 norm: float | Tensor | None = math.inf
             else:
                 plan, operands = self._fit(view, params, inputs)
@@ -90,7 +90,7 @@ class Stepper:
                     plan = BoundPlan(view, gradients, self._numbers, self.plan)
                 except Unusable:
                     plan = BoundPlan(view, gradients, self._numbers, self.plan)
-            self.plan, self.device, self._is_sharded = plan, plan.device, plan.is_sharded
+            self.plan, self.device, self._meets_ranks = plan, plan.device, plan.meets_ranks
             operands = plan.operands(view, params, gradients)
             assert operands is not None
         return plan, operands

@@ -34,6 +34,12 @@ def shard_groups(param: Any) -> tuple[Any, ...]:
     return tuple(map(param.device_mesh.get_group, split))
 
 
+def shard_dims(param: Any) -> tuple[int, ...]:
+    """The dimension, counted from the end, that each of `shard_groups` splits."""
+    places = param.placements if is_distributed(param) else ()
+    return tuple(getattr(p, "dim", 0) - param.dim() for p in places if not p.is_replicate())
+
+
 def check_parameter(param: Tensor, name: str) -> None:
     if param.layout != torch.strided or param.is_nested:
         raise StepwellError(f"{name} has layout {param.layout}; only plain dense tensors can train")

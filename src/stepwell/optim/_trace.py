@@ -7,12 +7,16 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from stepwell.kernels import values
+import torch
+
+from stepwell.kernels import means, values
+from stepwell.kernels.extent import Extent
 from stepwell.kernels.program import Program, Sweep
 from stepwell.kernels.settings import Reads, Settings, Source
 from stepwell.kernels.values import Value, maximum, minimum, where
 from stepwell.optim._extras import AVERAGE, LAST_UPDATE, MASK
 from stepwell.optim._slots import CounterSpec, SlotSpec
+from stepwell.optim._small_slots import SmallSlotSpec
 
 # The tensors of a job. Slots go by their own names, which cannot collide with these.
 WEIGHT = "<weight>"
@@ -22,6 +26,8 @@ STEP = "step"
 
 # A trace's sources of settings: the parameter's group, the options, and `step_numbers`.
 GROUP, OPTIONS, STEP_NUMBERS = range(3)
+# The order in which slots are stored, since each may be made from the old values of smaller ones.
+_LARGEST_FIRST = (Extent.ELEMENT, Extent.ROW, Extent.COLUMN, Extent.MATRIX, Extent.TENSOR)
 
 
 def step_numbers() -> dict[str, Any]:
@@ -58,7 +64,41 @@ class Slots:
         self._written[name] = _number(value, f"s.{name}")
 
 
-Rule = Callable[[Value, Value, Slots, Settings], Value]
+class Form(NamedTuple):
+    """What a rule may ask about its parameter."""
+
+    ndim: int
+    dtype: torch.dtype
+    device_type: str
+
+
+class Weight(Value):
+    """The weight as a rule gets it. A rule may branch on `w.ndim`, `w.dtype` and `w.is_cpu`."""
+
+    __slots__ = ("_form", "was_asked")
+
+    def __init__(self, form: Form) -> None:
+        super().__init__("tensor", data=WEIGHT)
+        self._form, self.was_asked = form, False
+
+    @property
+    def ndim(self) -> int:
+        return self._asked().ndim
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._asked().dtype
+
+    @property
+    def is_cpu(self) -> bool:
+        return self._asked().device_type == "cpu"
+
+    def _asked(self) -> Form:
+        self.was_asked = True
+        return self._form
+
+
+Rule = Callable[[Weight, Value, Slots, Settings], Value]
 
 
 class Variant(NamedTuple):
@@ -77,25 +117,34 @@ class TracedStep:
     program: Program
     reads: Reads
     slots: Mapping[str, SlotSpec]  # a parameter's state, its counter included
+    form: Form | None = None  # if the rule asked, it holds only for such parameters
 
 
 def trace(
-    rule: Rule, sources: Sequence[Source], variant: Variant, *, always_counts: bool
+    rule: Rule, sources: Sequence[Source], variant: Variant, form: Form, *, always_counts: bool
 ) -> TracedStep:
     reads = Reads(sources, in_float32=[GROUP] if variant.in_float32 else [])
     settings = Settings(reads, GROUP, dict(variant.overrides))
     option, now = Settings(reads, OPTIONS), Settings(reads, STEP_NUMBERS)
-    weight = values.tensor(WEIGHT)
+    weight = Weight(form)
     gradient, norm = _prepared_gradient(settings, option, now)
 
     slots = Slots(values.counter(STEP) + 1 if now.step is None else now.step)
     result = _number(rule(weight, gradient, slots, settings), "A rule's result, the new weight,")
-    stores = slots._written
-    if unwritten := sorted(slots._read.keys() - stores.keys() - {STEP}):
+    if unwritten := sorted(slots._read.keys() - slots._written.keys() - {STEP}):
         raise TypeError(f"The rule reads s.{unwritten[0]} but never assigns it. Is it misspelt?")
+    result, assigned, extents = means.resolve(result, slots._written)
     counts = always_counts or STEP in slots._read
     specs: dict[str, SlotSpec] = {STEP: CounterSpec(STEP)} if counts else {}
-    specs.update((name, SlotSpec(name, sources[OPTIONS]["state_dtype"])) for name in stores)
+    by_extent: dict[Extent, dict[str, Value]] = {extent: {} for extent in _LARGEST_FIRST}
+    for name, extent in extents.items():
+        by_extent[extent][name] = assigned[name]
+        specs[name] = (
+            SlotSpec(name, sources[OPTIONS]["state_dtype"])
+            if extent == Extent.ELEMENT
+            else SmallSlotSpec(name, extent=extent)
+        )
+    stores, numbers = by_extent.pop(Extent.ELEMENT), by_extent.pop(Extent.TENSOR)
 
     narrow = sorted(stores) if option.state_dtype is not None else []
     sweeps = [Sweep(stores)]
@@ -117,10 +166,10 @@ def trace(
         else:
             stores[AVERAGE] = _average(values.as_stored(stores[WEIGHT], WEIGHT), option, now)
         sweeps.append(Sweep(average_alone, idle=True))
-    if counts:
-        sweeps.append(Sweep({STEP: values.tensor(STEP) + 1}))
+    sweeps += (Sweep(small, extent=extent) for extent, small in by_extent.items())
+    sweeps.append(Sweep({**numbers, STEP: values.tensor(STEP) + 1} if counts else numbers))
     program = Program(sweeps, measure=norm, compact=GRADIENT if variant.by_rows else None)
-    return TracedStep(program, reads, specs)
+    return TracedStep(program, reads, specs, form if weight.was_asked else None)
 
 
 def trace_buffer_average(sources: Sequence[Source]) -> TracedStep:

@@ -1,7 +1,29 @@
 """What a rule of your own computes with, beside `+ - * / **`, `abs` and comparisons."""
 
 from stepwell.kernels.settings import Settings
-from stepwell.kernels.values import Value, maximum, minimum, norm, sign, sqrt, where
+from stepwell.kernels.values import (
+    Value,
+    maximum,
+    mean,
+    minimum,
+    norm,
+    on_matrices,
+    sign,
+    sqrt,
+    where,
+)
 from stepwell.optim._trace import Slots
 
-__all__ = ["Settings", "Slots", "Value", "maximum", "minimum", "norm", "sign", "sqrt", "where"]
+__all__ = [
+    "Settings",
+    "Slots",
+    "Value",
+    "maximum",
+    "mean",
+    "minimum",
+    "norm",
+    "on_matrices",
+    "sign",
+    "sqrt",
+    "where",
+]

@@ -228,7 +228,7 @@ def _joined(param: Tensor, pieces: Sequence[Piece], values: Sequence[Any], key: 
         return values[0]
     if len(pieces) == 1:
         return values[0].to(param.device)
-    whole = torch.empty_like(param, dtype=values[0].dtype)
+    whole = param.new_empty((len(param), *values[0].shape[1:]), dtype=values[0].dtype)
     for piece, value in zip(pieces, values, strict=True):
         piece.of(whole).copy_(value)
     return whole

@@ -2,6 +2,8 @@
 
 from enum import IntEnum
 
+STRIP = 256  # how many columns are summed side by side
+
 
 class Block(IntEnum):
     """A kernel's only argument points to these words."""
@@ -17,10 +19,11 @@ class Block(IntEnum):
 class Chunk(IntEnum):
     """A row of the chunk table: these words, then the position of each tensor of the pass."""
 
-    START = 0  # in elements, or in rows of the compact tensor
+    START = 0  # in elements; in rows, of a compact tensor or a grid; or in strips of columns
     STOP = 1
     GATE = 2
     SETTINGS = 3
     SQUARED_NORMS = 4
     ROWS = 5
     ROW_WIDTH = 6
+    HEIGHT = 7  # of a grid's matrices

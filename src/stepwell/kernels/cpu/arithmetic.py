@@ -97,17 +97,27 @@ class Lanes:
             builder.select(is_nan, self.constant(I32, 0x7FC0), rounded), self.of(I16)
         )
 
+    def from_float64(self, number: Any) -> Any:
+        """A scalar, in the first lane."""
+        return self._builder.insert_element(self.of(F64)(None), number, I32(0))
+
+    def add(self, totals: Any, value: Any) -> Any:
+        return self._builder.fadd(totals, self._builder.fpext(value, self.of(F64)))
+
     def add_squares(self, totals: Any, value: Any) -> Any:
         wide = self._builder.fpext(value, self.of(F64))
         return self._builder.fadd(totals, self._builder.fmul(wide, wide))
 
     def total(self, totals: Any) -> Any:
         """The sum of the lanes, as a tree of fixed shape."""
-        parts = [self._builder.extract_element(totals, I32(lane)) for lane in range(self.width)]
-        while len(parts) > 1:
-            half = len(parts) // 2
-            parts = [self._builder.fadd(parts[i], parts[half + i]) for i in range(half)]
-        return parts[0]
+        builder, half = self._builder, self.width
+        while half := half // 2:
+            low, high = (
+                builder.shuffle_vector(totals, totals, ir.VectorType(I32, half)([*lanes]))
+                for lanes in (range(half), range(half, 2 * half))
+            )
+            totals = builder.fadd(low, high)
+        return builder.extract_element(totals, I32(0))
 
 
 def call(builder: Any, name: str, returns: Any, args: Sequence[Any]) -> Any:

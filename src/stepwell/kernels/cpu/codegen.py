@@ -7,7 +7,8 @@ while (chunk := take the next chunk) exists:
             load, compute, and store or add to the sums
     write the chunk's sums
 
-A pass with a compact tensor has one more loop, over the chunk's rows, round that over elements.
+A pass with a compact tensor or a grid has one more loop, over the chunk's rows, round that over
+elements.
 """
 
 from __future__ import annotations
@@ -33,22 +34,22 @@ _PREFETCH_ROWS = 16
 _CACHE_LINE = 64
 
 
-def generate(sweep: Pass, dtypes: Sequence[torch.dtype]) -> str:
-    writer = _PassWriter(sweep, dict(zip(sweep.tensors, dtypes, strict=True)))
-    writer.write()
-    return writer.source()
-
-
-class _PassWriter(Writer):
-    def __init__(self, sweep: Pass, dtypes: dict[str, torch.dtype]) -> None:
+class PassWriter(Writer):
+    def __init__(self, sweep: Pass, dtypes: Sequence[torch.dtype]) -> None:
         super().__init__([POINTER])
         (self._block,) = self.arguments
         self._pass = sweep
-        self._dtypes = dtypes
-        self._precision = IN_MEMORY[compute_dtype([dtypes[name] for name in sweep.swept])]
+        self._dtypes = dict(zip(sweep.tensors, dtypes, strict=True))
+        self._precision = IN_MEMORY[compute_dtype([self._dtypes[name] for name in sweep.swept])]
+        # The tensors with one value for a whole row of the pass.
+        wide_rows = sweep.grid is not None and sweep.grid.domain.varies_along(-1)
+        self._broadcast = {
+            name for name in sweep.swept if wide_rows and not sweep.extent_of(name).varies_along(-1)
+        }
 
     def write(self) -> None:
         builder, sweep = self.builder, self._pass
+        self._prologue()
         count = self.word(self._block, Block.CHUNK_COUNT)
         take, work, done = (builder.append_basic_block() for _ in range(3))
         builder.branch(take)
@@ -80,6 +81,9 @@ class _PassWriter(Writer):
         builder.position_at_end(done)
         builder.ret_void()
 
+    def _prologue(self) -> None:
+        """Runs once in each thread."""
+
     def _run_chunk(self, chunk: Any) -> list[Any]:
         builder = self.builder
         addresses = self.pointer(self._block, Block.ADDRESSES)
@@ -93,35 +97,57 @@ class _PassWriter(Writer):
             {position: lanes.spread(value) for position, value in per_tensor.items()}
             for lanes in self._lanes
         ]
+        totals = self._zeros(len(self._pass.sums))
+        if self._pass.compact or self._pass.grid:
+            self._width, self._height = (
+                self.word(chunk, n) for n in (Chunk.ROW_WIDTH, Chunk.HEIGHT)
+            )
+            return self._added_up(self._run_rows(chunk, bases, totals))
         start, stop = self.word(chunk, Chunk.START), self.word(chunk, Chunk.STOP)
-        totals = [lanes.constant(F64, 0.0) for lanes in self._lanes for _ in self._pass.sums]
-        if self._pass.compact is None:
-            ahead = {name: self.at(base, _PREFETCH_BYTES, I8) for name, base in bases.items()}
-            totals = self._run_span(bases, ahead, I64(0), start, stop, totals)
-        else:
-            rows = self.pointer(addresses, self.word(chunk, Chunk.ROWS))
-            width = self.word(chunk, Chunk.ROW_WIDTH)
-            last = builder.sub(stop, I64(1))
+        ahead = {name: self.at(base, _PREFETCH_BYTES, I8) for name, base in bases.items()}
+        return self._added_up(self._run_span(bases, ahead, I64(0), start, stop, totals))
 
-            def run_row(index: Any, totals: list[Any]) -> list[Any]:
-                later = builder.add(index, I64(_PREFETCH_ROWS))
-                later = builder.select(builder.icmp_signed("<", later, last), later, last)
-                here, ahead = (self._row(bases, rows, at, width) for at in (index, later))
-                first = builder.mul(self.word(rows, index), width)
-                return self._run_span(here, ahead, first, I64(0), width, totals)
+    def _zeros(self, count: int) -> list[Any]:
+        """The starts of `count` sums, for the wide loop and then for the one over the rest."""
+        return [lanes.constant(F64, 0.0) for lanes in self._lanes for _ in range(count)]
 
-            totals = self.loop(start, stop, 1, totals, run_row)
-        wide, single = self._lanes
-        count = len(self._pass.sums)
+    def _added_up(self, totals: list[Any]) -> list[Any]:
+        (wide, single), count = self._lanes, len(totals) // 2
         pairs = zip(totals[:count], totals[count:], strict=True)
-        return [builder.fadd(wide.total(bulk), single.total(rest)) for bulk, rest in pairs]
+        return [self.builder.fadd(wide.total(bulk), single.total(rest)) for bulk, rest in pairs]
 
-    def _row(self, bases: dict[str, Any], rows: Any, index: Any, width: Any) -> dict[str, Any]:
-        """Where the compact tensor's row `index` begins in each tensor."""
-        starts = {}
-        for name in self._pass.swept:
-            row = index if name == self._pass.compact else self.word(rows, index)
-            starts[name] = self._element(name, bases, self.builder.mul(row, width))
+    def _run_rows(self, chunk: Any, bases: dict[str, Any], totals: list[Any]) -> list[Any]:
+        builder = self.builder
+        start, stop = self.word(chunk, Chunk.START), self.word(chunk, Chunk.STOP)
+        last = builder.sub(stop, I64(1))
+        rows = self.pointer(
+            self.pointer(self._block, Block.ADDRESSES), self.word(chunk, Chunk.ROWS)
+        )
+
+        def number(index: Any) -> Any:
+            return self.word(rows, index) if self._pass.compact else index
+
+        def run_row(index: Any, totals: list[Any]) -> list[Any]:
+            later = self.smaller(builder.add(index, I64(_PREFETCH_ROWS)), last)
+            here, ahead = (self._row(bases, at, number(at)) for at in (index, later))
+            return self._run_row(here, ahead, builder.mul(number(index), self._width), totals)
+
+        return self.loop(start, stop, 1, totals, run_row)
+
+    def _run_row(
+        self, here: dict[str, Any], ahead: dict[str, Any], first: Any, totals: list[Any]
+    ) -> list[Any]:
+        return self._run_span(here, ahead, first, I64(0), self._width, totals)
+
+    def _row(self, bases: dict[str, Any], index: Any, number: Any) -> dict[str, Any]:
+        """Where a row begins in each tensor: the pass's row `index`, and the whole's `number`."""
+        builder, sweep, starts = self.builder, self._pass, {}
+        for name in sweep.swept:
+            extent, row = sweep.extent_of(name), index if sweep.is_packed(name) else number
+            if not extent.varies_along(-2):
+                row = builder.udiv(row, self._height)
+            offset = builder.mul(row, self._width) if extent.varies_along(-1) else row
+            starts[name] = self.at(bases[name], offset, IN_MEMORY[self._dtypes[name]])
         return starts
 
     def _per_tensor_values(self, chunk: Any, bases: dict[str, Any]) -> dict[int, Any]:
@@ -143,6 +169,8 @@ class _PassWriter(Writer):
                 value = single.load(bases[data], self._dtypes[data])
             elif op == "norm":
                 value = single.apply("sqrt", [read(self.pointer(chunk, Chunk.SQUARED_NORMS), data)])
+            elif op == "sum":
+                value = read(self.pointer(chunk, Chunk.SQUARED_NORMS), data)
             elif op == "global_norm":
                 table = self.pointer(self._block, Block.GLOBAL_SQUARED_NORM)
                 value = single.apply("sqrt", [read(table, 0)])
@@ -166,7 +194,7 @@ class _PassWriter(Writer):
 
         `first` is the number, in its whole tensor, of the element at `bases`.
         """
-        builder, count = self.builder, len(self._pass.sums)
+        builder, count = self.builder, len(totals) // 2
         middle = builder.sub(stop, builder.and_(builder.sub(stop, start), I64(_WIDTH - 1)))
         wide, single = (
             functools.partial(self._run_elements, lanes, spread, bases, ahead, first)
@@ -188,15 +216,18 @@ class _PassWriter(Writer):
         totals: list[Any],
     ) -> list[Any]:
         sweep, dtypes = self._pass, self._dtypes
-        places = {name: self._element(name, bases, index) for name in sweep.swept}
+        places = self._places(bases, index)
         for name in sweep.swept:
-            for offset in range(0, lanes.width * dtypes[name].itemsize, _CACHE_LINE):
+            width = 1 if name in self._broadcast else lanes.width
+            for offset in range(0, width * dtypes[name].itemsize, _CACHE_LINE):
                 prefetch(self.builder, self.at(self._element(name, ahead, index), offset, I8))
         values, rounder = dict(per_tensor), Rounder(self.builder, lanes)
-        narrowed = {}
+        self._narrowed: dict[str, Any] = {}
         data: Any
         for position, (op, args, data, per_element) in enumerate(sweep.code):
-            if op == "tensor":
+            if op == "tensor" and data in self._broadcast:
+                values[position] = lanes.spread(self._lanes[-1].load(places[data], dtypes[data]))
+            elif op == "tensor":
                 values[position] = lanes.load(places[data], dtypes[data])
             elif op == "as_stored":
                 values[position] = lanes.widen(lanes.narrow(values[args[0]], dtypes[data]))
@@ -205,19 +236,30 @@ class _PassWriter(Writer):
                 values[position] = rounder.random_bits(values[args[0]], element)
             elif op == "rounded":
                 (name, half), (value, bits) = data, (values[arg] for arg in args)
-                narrowed[name] = rounder.narrow(value, bits, half, dtypes[name])
-                values[position] = lanes.widen(narrowed[name])
+                self._narrowed[name] = rounder.narrow(value, bits, half, dtypes[name])
+                values[position] = lanes.widen(self._narrowed[name])
             elif per_element:
                 values[position] = lanes.apply(op, [values[arg] for arg in args])
+        return self._emit(lanes, values, places, totals)
+
+    def _emit(
+        self, lanes: Lanes, values: dict[int, Any], places: dict[str, Any], totals: list[Any]
+    ) -> list[Any]:
+        """Store the results of some elements, or add them to the sums."""
+        sweep = self._pass
         for name, position in sweep.stores:
-            if name in narrowed:
-                self.builder.store(narrowed[name], places[name], align=1)
+            if name in self._narrowed:
+                self.builder.store(self._narrowed[name], places[name], align=1)
             else:
-                lanes.store(values[position], places[name], dtypes[name])
+                lanes.store(values[position], places[name], self._dtypes[name])
         return [
-            lanes.add_squares(total, values[position])
-            for total, (_, position) in zip(totals, sweep.sums, strict=True)
+            (lanes.add if column in sweep.unsquared else lanes.add_squares)(total, values[position])
+            for total, (column, position) in zip(totals, sweep.sums, strict=True)
         ]
 
+    def _places(self, bases: dict[str, Any], index: Any) -> dict[str, Any]:
+        return {name: self._element(name, bases, index) for name in self._pass.swept}
+
     def _element(self, name: str, bases: dict[str, Any], index: Any) -> Any:
+        index = 0 if name in self._broadcast else index
         return self.at(bases[name], index, IN_MEMORY[self._dtypes[name]])

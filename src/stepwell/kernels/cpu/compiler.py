@@ -14,12 +14,14 @@ import torch
 from llvmlite import binding as llvm
 
 from stepwell import _kernel_cache as cache
-from stepwell.kernels.cpu import codegen
+from stepwell.kernels.cpu.codegen import PassWriter
+from stepwell.kernels.cpu.totals import ColumnTotalsWriter, RowTotalsWriter
 from stepwell.kernels.cpu.writer import ENTRY
 from stepwell.kernels.program import Pass
 
 Kernel = Callable[[int], None]
 
+_WRITERS = {None: PassWriter, -1: RowTotalsWriter, -2: ColumnTotalsWriter}  # by summed dimension
 _lock = threading.Lock()
 _engines: list[Any] = []  # each owns the memory of one kernel, for the life of the process
 
@@ -50,7 +52,9 @@ def target() -> Target:
 @functools.cache
 def kernel_for(sweep: Pass, dtypes: tuple[torch.dtype, ...]) -> Kernel:
     """The kernel of a pass whose tensors have these dtypes."""
-    return as_kernel(codegen.generate(sweep, dtypes))
+    writer = _WRITERS[sweep.grid.summed if sweep.grid else None](sweep, dtypes)
+    writer.write()
+    return as_kernel(writer.source())
 
 
 def as_kernel(source: str) -> Kernel:

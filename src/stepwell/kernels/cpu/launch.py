@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 
 from stepwell.errors import StepwellError
 from stepwell.kernels import layout
 from stepwell.kernels.cpu import compiler, threads
-from stepwell.kernels.cpu.abi import Block, Chunk
+from stepwell.kernels.cpu.abi import STRIP, Block, Chunk
 from stepwell.kernels.job import Job, Operands, Tables, walks_in_lockstep
 from stepwell.kernels.program import Pass
 
@@ -52,7 +53,7 @@ class CpuLaunch:
         tables: Tables,
     ) -> None:
         self._kernel = compiler.kernel_for(sweep, tuple(dtypes[name] for name in sweep.tensors))
-        self._tables = tables
+        self._tables, self._grid = tables, sweep.grid
         self._gates = [job.gate for job in jobs.values()] if sweep.compact else None
         self._sum_count = len(sweep.sums)
         self._cells = _cells(list(jobs), [column for column, _ in sweep.sums])
@@ -70,17 +71,18 @@ class CpuLaunch:
         self._block[Block.GLOBAL_SQUARED_NORM] = tables.global_squared_norm.ctypes.data
         self._counters = self._block.data  # quicker to write to than the array
         self._block_address: int = self._block.ctypes.data
+        if sweep.grid:
+            self._divide_rows([job.shape for job in jobs.values()])
+            return
         longest = _CHUNK_ELEMENTS if sweep.sums else _MOST_ELEMENTS
         length = min(max(sum(sizes) // _ENOUGH_CHUNKS & -_CHUNK_ELEMENTS, _CHUNK_ELEMENTS), longest)
         self._divide(sizes, [length] * len(sizes))
 
     def __call__(self, operands: Operands) -> None:
         if self._gates is not None:  # a compact tensor has another number of rows in each run
-            shapes = [(0,) if operands[g] is None else operands[g].shape for g in self._gates]
-            widths = [math.prod(shape[1:]) for shape in shapes]
-            self._jobs[:, Chunk.ROW_WIDTH] = widths
-            lengths = [max(1, _CHUNK_ELEMENTS // max(width, _ROW_COST)) for width in widths]
-            self._divide([shape[0] for shape in shapes], lengths)
+            self._divide_rows(
+                [(0, 0) if operands[g] is None else operands[g].shape for g in self._gates]
+            )
         self._counters[_NEXT_CHUNK] = 0
         threads.run(self._kernel, self._block_address, self._most_threads)
         if self._sum_count:
@@ -89,7 +91,20 @@ class CpuLaunch:
                 sums = np.add.reduceat(sums, self._first_chunks)
             self._tables.squared_norms[self._cells] = sums
 
-    def _divide(self, sizes: Sequence[int], chunk_lengths: Sequence[int]) -> None:
+    def _divide_rows(self, shapes: Sequence[Sequence[int]]) -> None:
+        """Cut tensors of these shapes into chunks of rows, or of strips of columns to sum."""
+        if self._grid is None:
+            sizes = [(1, shape[0], math.prod(shape[1:])) for shape in shapes]
+        else:
+            sizes = [self._grid.domain.sizes(shape) for shape in shapes]
+        matrices, heights, widths = np.array(sizes).T
+        self._jobs[:, Chunk.HEIGHT], self._jobs[:, Chunk.ROW_WIDTH] = heights, widths
+        counts, costs = matrices * heights, np.maximum(widths, _ROW_COST)
+        if self._grid and self._grid.summed == -2:
+            counts, costs = matrices * -(-widths // STRIP), heights * np.minimum(costs, STRIP)
+        self._divide(counts, np.maximum(1, _CHUNK_ELEMENTS // np.maximum(1, costs)))
+
+    def _divide(self, sizes: ArrayLike, chunk_lengths: ArrayLike) -> None:
         """Turn the table of jobs into one of chunks. An empty job gets one too."""
         stops, lengths = np.array(sizes), np.array(chunk_lengths)
         counts = np.maximum(1, -(-stops // lengths))

@@ -50,6 +50,9 @@ class Writer:
         builder.position_at_end(after)
         return carried
 
+    def smaller(self, a: Any, b: Any) -> Any:
+        return self.builder.select(self.builder.icmp_signed("<", a, b), a, b)
+
     def at(self, base: Any, index: Any, element: Any) -> Any:
         index = I64(int(index)) if isinstance(index, int) else index
         return self.builder.gep(base, [index], source_etype=element)

@@ -13,6 +13,7 @@ from stepwell.kernels.program import Pass
 WARPS = 4
 TILE = 1024  # elements at a time: eight for each thread, which is 16 bytes in half precision
 CHUNK = 16 * TILE  # elements for each of a launch's programs
+TOTALS = 32  # rows or columns that each program sums, as many elements of each at a time
 
 # Every kernel's arguments, with the type that each points to.
 ARGUMENTS = {
@@ -43,11 +44,12 @@ class Entry(IntEnum):
     TICKET = 1
     FIRST_CHUNK = 2
     CHUNKS = 3
-    SIZE = 4
+    SIZE = 4  # elements, or sums of rows or columns
     ROWS = 5
     ROW_WIDTH = 6
     SETTINGS = 7
     PLACE = 8
+    HEIGHT = 9  # of a grid's matrices
 
 
 class DeviceScalar(Enum):
@@ -76,3 +78,8 @@ class Kind(NamedTuple):
 
 def tensors_of(sweep: Pass, tail: Pass | None) -> tuple[str, ...]:
     return tuple(dict.fromkeys([*sweep.tensors, *(tail.tensors if tail else ())]))
+
+
+def chunk_length(sweep: Pass) -> int:
+    """How much of an entry's size each program takes."""
+    return TOTALS if sweep.grid and sweep.grid.summed else CHUNK

@@ -12,6 +12,7 @@ from stepwell.kernels.cuda import runtime
 from stepwell.kernels.cuda.abi import TILE, DeviceScalar, DeviceScalars
 from stepwell.kernels.cuda.engine import Engine, Signals
 from stepwell.kernels.cuda.schedule import kinds_of
+from stepwell.kernels.extent import Extent
 from stepwell.kernels.job import ABSENT, Job, Operands, Tables
 from stepwell.kernels.program import GLOBAL_COLUMN, UPDATE
 from stepwell.kernels.reference import ReferenceLaunch
@@ -88,8 +89,9 @@ class _Trial:
         quiet = engine.quiet
         signals = Signals(quiet.scale * _SCALE, quiet.found_inf, quiet.skips + _SKIPS)
         engine.prepare(self._actual, skip_nonfinite=False)
-        for stage in engine.kernels:
-            engine.run(stage, signals)
+        for phase in engine.phases:  # functions of matrices are torch's, and are left out
+            engine.run(phase, signals)
+            stage = phase.stage
             for index, job in enumerate(self._jobs):
                 for each in job.program.passes:
                     if each.stage == stage:
@@ -103,7 +105,8 @@ class _Trial:
                 tables.squared_norms[:], tables.global_squared_norm[0] = found, squares[0]
         for job in self._jobs:
             written = [job.operands[name] for name in job.program.written]
-            coarsest = max(torch.finfo(self._expected[at].dtype).eps for at in written)
+            rounded = [*written, *(job.operands[name] for name in job.program.scratch)]
+            coarsest = max(torch.finfo(self._expected[at].dtype).eps for at in rounded)
             for name, at in zip(job.program.written, written, strict=True):
                 actual, expected = self._actual[at].cpu().double(), self._expected[at].double()
                 _compare(actual.numpy(), expected.numpy(), max(coarsest, 1e-4), name)
@@ -119,11 +122,12 @@ class _Trial:
         for name in dict.fromkeys([gate, *job.program.tensors]):
             values = np.array(_COUNT)
             if name in shaped:
-                shape = (len(_ROWS), _SHAPE[1]) if name in compact else _SHAPE
+                shape = job.program.extents.get(name, Extent.ELEMENT).shape(_SHAPE)
+                shape = (len(_ROWS), _SHAPE[1]) if name in compact else shape
                 values = _numbers(shape[0] * shape[1], len(self._expected)).reshape(shape)
             positions[name] = len(self._expected)
             self._expected.append(torch.from_numpy(values).to(tensors[name].dtype))
-        self._jobs.append(Job(job.program, positions, positions[gate], job.settings, rows=0))
+        self._jobs.append(Job(job.program, positions, positions[gate], job.settings, shape=_SHAPE))
         return self._jobs[-1]
 
 

@@ -6,6 +6,8 @@ find the chunk's entry, and branch on its kind:
         load, compute, and store or add to the sums
     if this is the entry's last chunk to finish:
         add up the chunks' sums, or advance the counter that the others have by now read
+
+Where a pass sums rows or columns, a chunk is a few whole ones.
 """
 
 from __future__ import annotations
@@ -17,7 +19,7 @@ from typing import Any
 import torch
 
 from stepwell.kernels.cuda import expressions
-from stepwell.kernels.cuda.abi import ARGUMENTS, CHUNK, TILE, Entry, Header, Kind
+from stepwell.kernels.cuda.abi import ARGUMENTS, TILE, TOTALS, Entry, Header, Kind, chunk_length
 from stepwell.kernels.cuda.expressions import IN_MEMORY
 from stepwell.kernels.job import compute_dtype
 from stepwell.kernels.program import GLOBAL_COLUMN, UPDATE, Pass
@@ -112,27 +114,33 @@ class _KindWriter:
 
     def write(self) -> None:
         write, sweep, tail = self._write, self._kind.sweep, self._kind.tail
-        write(f"start = (tl.program_id(0) - {_field(Entry.FIRST_CHUNK)}) * {CHUNK}")
-        write(f"length = tl.minimum({_field(Entry.SIZE)} - start, {CHUNK}).to(tl.int32)")
+        write(f"start = (tl.program_id(0) - {_field(Entry.FIRST_CHUNK)}) * {chunk_length(sweep)}")
+        write(
+            f"length = tl.minimum({_field(Entry.SIZE)} - start, {chunk_length(sweep)}).to(tl.int32)"
+        )
         for number in self._numbers.values():
             write(f"address{number} = tl.load(addresses + {_field(len(Entry) + number)})")
         self._per_tensor_values(sweep, "v")
         in_float64 = self._precision(sweep) == torch.float64
         self._sums = [
-            f"usual{n}" if in_float64 else f"small{n}, usual{n}, large{n}"
-            for n in range(len(sweep.sums))
+            f"usual{n}"
+            if in_float64 or column in sweep.unsquared
+            else f"small{n}, usual{n}, large{n}"
+            for n, (column, _) in enumerate(sweep.sums)
         ]
         for name in (name for names in self._sums for name in names.split(", ")):
             write(f"{name} = tl.full([{self._tile}], 0, {IN_MEMORY[self._precision(sweep)]})")
 
-        if sweep.compact:
+        if sweep.grid and sweep.grid.summed:
+            self._run_totals(sweep.grid.summed)
+        elif sweep.compact or sweep.grid:
             self._run_rows()
         else:
             self._run_dense()
 
         last = f"finished_last(tickets + {_field(Entry.TICKET)}, {_field(Entry.CHUNKS)})"
         if sweep.sums:
-            self._add_up(last, in_float64=in_float64)
+            self._add_up(last)
         elif tail is not None:
             with write.block(f"if {last}"):
                 self._per_tensor_values(tail, "t")
@@ -162,25 +170,67 @@ class _KindWriter:
 
     def _run_rows(self) -> None:
         write, sweep = self._write, self._kind.sweep
-        write(f"rows = tl.load(addresses + {_field(Entry.ROWS)}).to(tl.pointer_type(tl.int64))")
-        write(f"width = {_field(Entry.ROW_WIDTH)}")
+        self._read_sizes()
         with write.block(f"for tile in range(0, length, {self._tile})"):
             write(f"at = tile + tl.arange(0, {self._tile})")
             write("inside = at < length")
-            write("packed = start + at")
-            write("row = packed // width")
-            write("spread = packed + (tl.load(rows + row, mask=inside, other=0) - row) * width")
-            places = {
-                name: f"{self._pointer(name)} + {'packed' if name == sweep.compact else 'spread'}"
-                for name in sweep.swept
-            }
-            self._run_elements(sweep, "v", places, element="spread", masked=True)
+            write("index = (start + at) // width")
+            write("column = start + at - index * width")
+            self._run_elements(
+                sweep, "v", self._places(), element="row * width + column", masked=True
+            )
 
-    def _add_up(self, last: str, *, in_float64: bool) -> None:
+    def _run_totals(self, dim: int) -> None:
+        write, sweep = self._write, self._kind.sweep
+        precision = self._precision(sweep)
+        self._read_sizes()
+        write(f"cell = start + tl.arange(0, {TOTALS})")
+        write("wanted = cell < start + length")
+        write(f"count = tl.where(length > 0, {'width' if dim == -1 else 'height'}, 0).to(tl.int32)")
+        for name, _ in sweep.stores:
+            zeros = f"tl.full([{TOTALS}, {TOTALS}], 0, {IN_MEMORY[precision]})"
+            write(f"total{self._numbers[name]} = {zeros}")
+        with write.block(f"for tile in range(0, count, {TOTALS})"):
+            write(f"along = (tile + tl.arange(0, {TOTALS})).to(tl.int64)[None, :]")
+            write("inside = wanted[:, None] & (along < count)")
+            across = "cell[:, None]"
+            place = f"{across} // width * height + along, {across} % width"
+            write(f"index, column = tl.broadcast({f'{across}, along' if dim == -1 else place})")
+            self._compute(sweep, "v", self._places(), element="", masked=True)
+            for name, position in sweep.stores:
+                write(f"total{self._numbers[name]} += tl.where(inside, v{position}, 0)")
+        for name, _ in sweep.stores:
+            total = f"tl.sum(total{self._numbers[name]}.to(tl.float64), 1)"
+            total = expressions.narrowed(total, torch.float64, self._dtypes[name])
+            write(f"tl.store({self._pointer(name)} + cell, {total}, mask=wanted)")
+
+    def _read_sizes(self) -> None:
+        write = self._write
+        write(f"height, width = {_field(Entry.HEIGHT)}, {_field(Entry.ROW_WIDTH)}")
+        if self._kind.sweep.compact:
+            write(f"rows = tl.load(addresses + {_field(Entry.ROWS)}).to(tl.pointer_type(tl.int64))")
+
+    def _places(self) -> dict[str, str]:
+        """Where each tensor has the elements at `column` of the pass's rows number `index`."""
+        sweep, places = self._kind.sweep, {}
+        whole = "tl.load(rows + index, mask=inside, other=0)" if sweep.compact else "index"
+        self._write(f"row = {whole}")
+        for name in sweep.swept:
+            extent, row = sweep.extent_of(name), "index" if sweep.is_packed(name) else "row"
+            row = row if extent.varies_along(-2) else f"{row} // height"
+            offset = f"{row} * width + column" if extent.varies_along(-1) else row
+            places[name] = f"{self._pointer(name)} + ({offset})"
+        return places
+
+    def _add_up(self, last: str) -> None:
         write, sums = self._write, self._kind.sweep.sums
         partials = [f"partials + {n} * tl.num_programs(0)" for n in range(len(sums))]
         for names, first in zip(self._sums, partials, strict=True):
-            total = f"tl.sum({names}, 0)" if in_float64 else f"total_of_squares({names})"
+            total = (
+                f"total_of_squares({names})"
+                if "," in names
+                else f"tl.sum({names}.to(tl.float64), 0)"
+            )
             write(f"tl.store({first} + tl.program_id(0), {total})")
         with write.block(f"if {last}"):
             for (column, _), first in zip(sums, partials, strict=True):
@@ -210,6 +260,8 @@ class _KindWriter:
                 value = expressions.widened(stored, self._dtypes[data], torch.float64)
             elif op == "norm":
                 value = f"tl.sqrt(tl.load({_squared_norm(data)}))"
+            elif op == "sum":
+                value = f"tl.load({_squared_norm(data)})"
             elif op == "global_norm":
                 value = "tl.sqrt(tl.load(squares))"
             elif op == "random_key":
@@ -221,14 +273,8 @@ class _KindWriter:
             cast = "" if op in _NOT_NUMBERS else f".to({IN_MEMORY[precision]})"
             self._write(f"{name} = {name}_exact{cast}")
 
-    def _run_elements(
-        self,
-        sweep: Pass,
-        prefix: str,
-        places: dict[str, str],
-        *,
-        element: str = "start * 0",
-        masked: bool = False,
+    def _compute(
+        self, sweep: Pass, prefix: str, places: dict[str, str], *, element: str, masked: bool
     ) -> None:
         write, dtypes, precision = self._write, self._dtypes, self._precision(sweep)
         mask = ", mask=inside" if masked else ""
@@ -252,16 +298,31 @@ class _KindWriter:
             else:
                 value = expressions.apply(op, given, precision)
             write(f"{prefix}{position} = {value}")
-        read = {data for op, _, data, _ in sweep.code if op == "tensor"}
+
+    def _run_elements(
+        self,
+        sweep: Pass,
+        prefix: str,
+        places: dict[str, str],
+        *,
+        element: str = "start * 0",
+        masked: bool = False,
+    ) -> None:
+        write, dtypes, precision = self._write, self._dtypes, self._precision(sweep)
+        mask = ", mask=inside" if masked else ""
+        self._compute(sweep, prefix, places, element=element, masked=masked)
+        read = {data for op, _, data, _ in sweep.code if op in ("tensor", "counter")}
         if any(name in read and not sweep.code[at].per_element for name, at in sweep.stores):
             write("tl.debug_barrier()")  # this store awaits no load, and may be another thread's
         for name, position in sweep.stores:
             value = expressions.narrowed(f"{prefix}{position}", precision, dtypes[name])
             write(f"tl.store({places[name]}, {value}{mask})")
-        for number, (_, position) in enumerate(sweep.sums):
+        for number, (column, position) in enumerate(sweep.sums):
             value, sums = f"{prefix}{position}", self._sums[number]
             value = f"tl.where(inside, {value}, 0)" if masked else value
-            if precision == torch.float64:
+            if column in sweep.unsquared:
+                write(f"{sums} += {value}")
+            elif precision == torch.float64:
                 write(f"{sums} += {value} * {value}")
             else:
                 write(f"{sums} = add_square({sums}, {value})")

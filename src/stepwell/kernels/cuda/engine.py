@@ -14,8 +14,9 @@ from torch import Tensor
 from stepwell.kernels import layout
 from stepwell.kernels.cuda import codegen, runtime
 from stepwell.kernels.cuda.abi import DeviceScalars, Entry, Kind
-from stepwell.kernels.cuda.schedule import Schedule, Work, kinds_of
+from stepwell.kernels.cuda.schedule import Schedule, Work, kinds_of, sizes_of
 from stepwell.kernels.job import Job, Operands, Tables, overlaps, walks_in_lockstep
+from stepwell.kernels.phases import Phase
 from stepwell.kernels.program import UPDATE
 
 
@@ -102,10 +103,14 @@ class Engine:
             runtime.upload(self._inputs, np.frombuffer(inputs, np.int64))
             self._uploaded = inputs
 
-    def run(self, stage: int, signals: Signals) -> None:
-        for each in self._schedules[stage]:
+    @property
+    def phases(self) -> list[Phase]:
+        return list(self._schedules)
+
+    def run(self, phase: Phase, signals: Signals) -> None:
+        for each in self._schedules[phase]:
             arguments = each.table, *self._shared, each.partials, each.tickets, self.norm, *signals
-            runtime.launch(self.kernels[stage], each.chunks, arguments)
+            runtime.launch(self.kernels[phase.stage], each.chunks, arguments)
 
     def _sort(
         self, jobs: Mapping[int, Job], operands: Operands, scalars: Mapping[int, DeviceScalars]
@@ -123,9 +128,10 @@ class Engine:
                     kinds = stages[kind.sweep.stage]
                     known.append((turn, kind, kinds.setdefault(kind, len(kinds))))
             for turn, kind, number in known:
+                shape = job.shape if kind.sweep.grid else tensors[kind.sweep.swept[0]].shape
                 fields = {
+                    **sizes_of(kind.sweep, shape),
                     Entry.KIND: number,
-                    Entry.SIZE: tensors[kind.sweep.swept[0]].numel(),
                     Entry.ROWS: job.rows,
                     Entry.SETTINGS: 1 + job.settings * self._tables.settings.shape[1],
                     Entry.PLACE: place,
@@ -134,16 +140,16 @@ class Engine:
                 self._works.append((turn, Work(job, kind.sweep, fields, positions)))
         return stages
 
-    def _arrange(self) -> dict[int, list[Schedule]]:
-        launches: dict[tuple[int, int, int], list[Work]] = defaultdict(list)
+    def _arrange(self) -> dict[Phase, list[Schedule]]:
+        launches: dict[tuple[Phase, int, int], list[Work]] = defaultdict(list)
         for turn, work in self._works:
             stage, place = work.sweep.stage, work.fields[Entry.PLACE]
             alone = stage == UPDATE and place in self._overlapping
-            launches[stage, place if alone else -1, turn].append(work)
-        schedules: dict[int, list[Schedule]] = defaultdict(list)
-        for (stage, _, _), works in sorted(launches.items()):
-            first = not schedules[stage]
-            schedules[stage].append(Schedule(works, self._places, self.device, reports=first))
+            launches[Phase.of(work.job, stage), place if alone else -1, turn].append(work)
+        schedules: dict[Phase, list[Schedule]] = defaultdict(list)
+        for (phase, _, _), works in sorted(launches.items()):
+            first = all(earlier.stage != phase.stage for earlier in schedules)
+            schedules[phase].append(Schedule(works, self._places, self.device, reports=first))
         return schedules
 
     def _move_to(self, stream: Any, operands: Operands) -> None:

@@ -10,14 +10,17 @@ from stepwell.kernels.cuda import runtime
 from stepwell.kernels.cuda.check import checked_engine
 from stepwell.kernels.cuda.engine import Engine
 from stepwell.kernels.job import Job, Operands, Tables, summed_cells
+from stepwell.kernels.phases import Phase, jobs_by_phase
 
 
 def stage_launches(
     jobs: Mapping[int, Job], operands: Operands, tables: Tables
-) -> dict[int, StageLaunch]:
-    """One for each stage of these jobs, which are on one device."""
+) -> dict[Phase, StageLaunch]:
+    """One for each phase of these jobs, which are on one device."""
     engine = checked_engine(jobs, len(tables.squared_norms), operands, tables, {})
-    return {stage: StageLaunch(engine, stage, jobs, tables) for stage in engine.kernels}
+    return {
+        phase: StageLaunch(engine, phase, due, tables) for phase, due in jobs_by_phase(jobs).items()
+    }
 
 
 class StageLaunch:
@@ -25,20 +28,22 @@ class StageLaunch:
 
     backend = "triton"
 
-    def __init__(self, engine: Engine, stage: int, jobs: Mapping[int, Job], tables: Tables) -> None:
-        self._engine, self._stage, self._tables = engine, stage, tables
-        cells = summed_cells(jobs, stage)
+    def __init__(
+        self, engine: Engine, phase: Phase, jobs: Mapping[int, Job], tables: Tables
+    ) -> None:
+        self._engine, self._phase, self._tables = engine, phase, tables
+        cells = summed_cells(jobs, phase.stage)
         self._on_host = tuple(zip(*cells, strict=True))
         self._on_device = [engine.cell(*cell) for cell in cells]
-        self._is_first = stage == min(engine.kernels)
+        self._is_first = phase == engine.phases[0]
 
     def __call__(self, operands: Operands) -> None:
         engine, tables = self._engine, self._tables
         if self._is_first:
             engine.prepare(operands, skip_nonfinite=False)  # the host decides that
-        else:
+        if self._phase.stage:  # it may read norms that other jobs have made
             squares = np.append(tables.global_squared_norm, tables.squared_norms.T)
             runtime.upload(engine.squares, squares)
-        engine.run(self._stage, engine.quiet)
+        engine.run(self._phase, engine.quiet)
         if self._on_device:
             tables.squared_norms[self._on_host] = engine.squares.cpu().numpy()[self._on_device]

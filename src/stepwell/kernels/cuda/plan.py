@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,8 +14,10 @@ from stepwell.kernels.cuda import runtime
 from stepwell.kernels.cuda.abi import DeviceScalars
 from stepwell.kernels.cuda.check import checked_engine
 from stepwell.kernels.cuda.engine import Signals, device_for
-from stepwell.kernels.job import Control, Job, Operands, Tables, summed_cells
+from stepwell.kernels.job import Control, Job, Operands, Tables, shared_cells
+from stepwell.kernels.phases import Phase, jobs_by_phase, sequels
 from stepwell.kernels.program import GLOBAL_COLUMN
+from stepwell.kernels.ranks import sum_in_pairs
 
 
 def fits_one_device(jobs: Sequence[Job], operands: Operands) -> bool:
@@ -46,16 +48,15 @@ class DevicePlan:
         first = engine.cell(0, GLOBAL_COLUMN)
         self._global_shares = engine.squares[first : first + places]
 
-        shards: dict[tuple[Any, ...], dict[int, Job]] = defaultdict(dict)
-        for place, job in jobs.items():
-            if job.shared_with:
-                shards[job.shared_with][place] = job
-        self._shared: dict[int, list[tuple[tuple[Any, ...], Tensor]]] = defaultdict(list)
-        for stage in engine.kernels:
-            for groups, sharded in shards.items():
-                if cells := [engine.cell(*cell) for cell in summed_cells(sharded, stage)]:
-                    index = torch.empty(len(cells), dtype=torch.int64, device=self.device)
-                    self._shared[stage].append((groups, runtime.upload(index, np.array(cells))))
+        self._sequels: dict[Phase, list[Callable[[Operands], None]]] = {}
+        for phase, due in jobs_by_phase(jobs).items():
+            following = self._sequels[phase] = sequels(due, phase.stage, tables)
+            for groups, cells in (shared := shared_cells(due, phase.stage)).items():
+                index = torch.empty(len(cells), dtype=torch.int64, device=self.device)
+                runtime.upload(index, np.array([engine.cell(*cell) for cell in cells]))
+                following.append(functools.partial(self._sum_across_ranks, groups, index))
+            if shared and phase.stage == 0 and self._has_global_norm:
+                following.append(self._sum_global_norm)
 
     @property
     def backends(self) -> set[str]:
@@ -65,10 +66,10 @@ class DevicePlan:
         engine = self._engine
         engine.prepare(operands, skip_nonfinite=control.skip_nonfinite)
         signals = self._signals(control)
-        for stage in engine.kernels:
-            engine.run(stage, signals)
-            if stage in self._shared:
-                self._sum_across_ranks(stage)
+        for phase, following in self._sequels.items():
+            engine.run(phase, signals)
+            for sequel in following:
+                sequel(operands)
         if not self._has_global_norm:
             return None
         return float(engine.norm) if control.skips is None else engine.norm
@@ -84,23 +85,11 @@ class DevicePlan:
             control.skips,
         )
 
-    def _sum_across_ranks(self, stage: int) -> None:
-        squares = self._engine.squares
-        for groups, cells in self._shared[stage]:
-            shares = squares.index_select(0, cells)
-            for group in groups:
-                shares = _sum_in_pairs(shares, group)
-            squares.scatter_(0, cells, shares)
-        if stage == 0 and self._has_global_norm:
-            squares[0].copy_(self._global_shares.sum())
+    def _sum_across_ranks(self, groups: tuple[Any, ...], cells: Tensor, _: Operands) -> None:
+        shares = self._engine.squares.index_select(0, cells)
+        for group in groups:
+            shares = sum_in_pairs(shares, group)
+        self._engine.squares.scatter_(0, cells, shares)
 
-
-def _sum_in_pairs(own: Tensor, group: Any) -> Tensor:
-    # The order in an all-reduce follows a number's place, and so which jobs the plan has had.
-    shares = own.new_empty(group.size(), len(own))
-    torch.distributed.all_gather(list(shares), own, group=group)
-    while len(shares) > 1:
-        half = len(shares) // 2
-        shares[:half] += shares[-half:]
-        shares = shares[:-half]
-    return shares[0]
+    def _sum_global_norm(self, _: Operands) -> None:
+        self._engine.squares[0].copy_(self._global_shares.sum())

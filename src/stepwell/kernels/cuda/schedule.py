@@ -10,7 +10,15 @@ import numpy as np
 import torch
 
 from stepwell.kernels.cuda import runtime
-from stepwell.kernels.cuda.abi import CHUNK, NO_KIND, DeviceScalars, Entry, Header, Kind, tensors_of
+from stepwell.kernels.cuda.abi import (
+    NO_KIND,
+    DeviceScalars,
+    Entry,
+    Header,
+    Kind,
+    chunk_length,
+    tensors_of,
+)
 from stepwell.kernels.job import ABSENT, Job, Operands
 from stepwell.kernels.program import GLOBAL_COLUMN, UPDATE, Pass, Program
 
@@ -44,6 +52,16 @@ def kinds_of(
     return kinds
 
 
+def sizes_of(sweep: Pass, shape: Sequence[int]) -> dict[Entry, int]:
+    """An entry's sizes, given the shape of a grid's weight or of the tensor that leads the pass."""
+    if sweep.grid is None:
+        return {Entry.SIZE: math.prod(shape), Entry.ROW_WIDTH: math.prod(shape[1:])}
+    domain, summed = sweep.grid.domain, sweep.grid.summed
+    _, height, width = domain.sizes(shape)
+    size = math.prod((domain.without(summed) if summed else domain).sizes(shape))
+    return {Entry.SIZE: size, Entry.HEIGHT: height, Entry.ROW_WIDTH: width}
+
+
 def _stands_apart(last: Pass, passes: list[Pass], tensors: Mapping[str, torch.Tensor]) -> bool:
     """Whether a pass is over single numbers that no other one sweeps."""
     others = {name for each in passes if each is not last for name in each.swept}
@@ -66,10 +84,11 @@ class Schedule:
         self._gates = np.array([work.job.gate for work in works], np.int64)
         self._idle = np.array([work.sweep.idle for work in works])
         self._compact = [
-            (row, work.job.operands[work.sweep.compact])
+            (row, work.job.operands[work.sweep.compact], work.sweep)
             for row, work in enumerate(works)
             if work.sweep.compact
         ]
+        self._lengths = np.array([chunk_length(work.sweep) for work in works])
         self._sums = max(len(work.sweep.sums) for work in works)
         self._header = np.zeros(len(Header), np.int64)
         self._header[Header.PLACES] = places
@@ -82,15 +101,16 @@ class Schedule:
 
     def refresh(self, operands: Operands, addresses: np.ndarray) -> None:
         absent = addresses[self._gates] == ABSENT
-        shapes = [(0,) if operands[p] is None else operands[p].shape for _, p in self._compact]
+        shapes = [(0,) if operands[p] is None else operands[p].shape for _, p, _ in self._compact]
         if (wanted := (absent.tobytes(), shapes)) == self._made_for:
             return
         entries, runs = self._entries.copy(), absent == self._idle
-        for (row, _), shape in zip(self._compact, shapes, strict=True):
-            entries[row, [Entry.SIZE, Entry.ROW_WIDTH]] = math.prod(shape), math.prod(shape[1:])
+        for (row, _, sweep), shape in zip(self._compact, shapes, strict=True):
+            sizes = sizes_of(sweep, shape)
+            entries[row, list(sizes)] = list(sizes.values())
         entries[~runs, Entry.SIZE] = 0
         # An empty job gets a chunk, to advance its counter, and so does a sum that must be zero.
-        counts = np.maximum(1, -(-entries[:, Entry.SIZE] // CHUNK))
+        counts = np.maximum(1, -(-entries[:, Entry.SIZE] // self._lengths))
         if not self._sums:
             entries[~runs, Entry.KIND] = NO_KIND
             counts[1:] *= runs[1:]  # the first program always runs, as it reports on the step

@@ -18,7 +18,7 @@ from stepwell.dialects.choosing import TWML, marks_among, mixture
 from stepwell.dialects.decay_keys import decay_of
 from stepwell.dialects.reading import Mistake, Reading, ignored_note
 from stepwell.gradients import clip_by_global_norm
-from stepwell.optim._interface import GradientReader, Noise, state_of
+from stepwell.optim._interface import GradientReader, Noise, Reach, state_of
 from stepwell.optim._sgd import Momentum
 from stepwell.v1._default_graph import LOSS_AVERAGE, default_graph
 from stepwell.v1._global_step import assert_global_step
@@ -197,7 +197,7 @@ class _TrainOp:
         if scale := options.gradient_noise:
             noise = Noise(scale, (options.seed, state_of(self._fused).counts.steps - 1, index))
         reader = GradientReader(self._variables[index], tag)
-        values: Tensor | None = reader.prepare(gradient, all_rows=False, noise=noise).values
+        values: Tensor | None = reader.prepare(gradient, reach=Reach.ENTRIES, noise=noise).values
         if (limit := options.clip_norm) is not None:
             (values,), _ = clip_by_global_norm([values], limit, use_norm=self._fused.grad_norm)
         return spread(tag, values)
