@@ -22,7 +22,7 @@ ROWS = [
     "storage _variables _rng _farmhash _timer _trace _logging",
     "_compat _jit",
     "_kernel_cache",
-    "errors _arguments _messages _moved __version__",
+    "errors _arguments _devices _messages _moved __version__",
 ]
 DEPTH = {name: depth for depth, row in enumerate(ROWS) for name in row.split()}
 

@@ -4,6 +4,7 @@ import contextlib
 import os
 import signal
 import time
+from unittest import mock
 
 import psutil
 import pytest
@@ -132,3 +133,11 @@ def test_the_launcher_listens_on_loopback_and_takes_its_ranks_with_it(tmp_path):
         sockets = psutil.Process(launcher.pid).net_connections()
     until(lambda: all(map(is_gone, children)))
     assert [each.laddr.ip for each in sockets if each.status == "LISTEN"] == ["127.0.0.1"]
+
+
+def test_on_windows_ctrl_c_is_not_passed_on(monkeypatch):
+    process = mock.Mock(**{"poll.return_value": 130})
+    monkeypatch.setattr("sys.platform", "win32")
+    inbox = mock.Mock(received=[signal.SIGINT, signal.SIGTERM])
+    assert launching._watch([process], inbox) == (0, 130)
+    assert process.send_signal.mock_calls == [mock.call(signal.SIGTERM)]

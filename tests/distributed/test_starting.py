@@ -3,6 +3,8 @@ import contextlib
 import json
 import os
 import socket
+import sys
+import time
 
 import psutil
 import pytest
@@ -11,9 +13,11 @@ import torch.distributed as dist
 
 from stepwell import distributed
 from stepwell._compat import process_groups
+from stepwell.distributed._health import failure_detection
 from stepwell.distributed._launch import environment as rank_environment
 from stepwell.distributed._launch import rendezvous
 from stepwell.errors import ClusterError
+from tests.distributed.ranks import hurry_roll_calls
 from tests.session import processes
 
 PREFIXES = ("SLURM_", "MASTER_", "TORCHELASTIC_", "LOCAL_", "GLOO_")
@@ -72,11 +76,11 @@ def join(variables, options, errors):
     return facts
 
 
-def outcomes(folder, *ranks):
+def outcomes(folder, *ranks, main=join):
     with contextlib.ExitStack() as stack:
         running = [
             stack.enter_context(
-                processes.started(join, *each, folder / "errors", result=folder / str(n))
+                processes.started(main, *each, folder / "errors", result=folder / str(n))
             )
             for n, each in enumerate(ranks)
         ]
@@ -166,6 +170,7 @@ def test_a_process_that_is_alone_gets_no_group(environment, variables):
         ({}, dict(task=1), "need a cluster"),
         ({}, dict(timeout=0), "timeout must be"),
         ({"WORLD_SIZE": 2, "RANK": 0}, {}, "MASTER_ADDR is not set"),
+        (srun(0, 2, "a", WORLD_SIZE=8), {}, "WORLD_SIZE is 8, but srun started 2 tasks"),
         (torchrun(2, 2, 1), {}, "RANK must be a whole number below 2, got '2'"),
         (torchrun(0, 2, 1), dict(backend="glue"), "no distributed backend 'glue'"),
     ],
@@ -187,6 +192,52 @@ def test_ranks_on_several_machines(environment):
     assert rank_environment.expand_nodes("r[1-2]n[08,10].x,b") == [
         *("r1n08.x", "r1n10.x", "r2n08.x", "r2n10.x", "b")
     ]
+
+
+@pytest.mark.parametrize("exported", [{}, {"RANK": 0}, {"RANK": 5}])
+def test_a_batch_script_may_export_torchruns_variables(environment, exported):
+    environment(srun(5, 8, "a[1-2]", SLURM_LOCALID=1, WORLD_SIZE=8, MASTER_ADDR="b", **exported))
+    environment({"MASTER_PORT": 77})
+    assert rank_environment.find(None, None, None)[:5] == (5, 8, 1, "b", 77)
+    environment(dict(RANK=0, LOCAL_RANK=0, TORCHELASTIC_RESTART_COUNT=0))  # one rank in each task
+    assert rank_environment.find(None, None, None)[:3] == (0, 8, 0)
+
+
+def test_on_windows_the_store_does_without_libuv(monkeypatch):
+    made, real = [], dist.TCPStore
+    monkeypatch.setattr(dist, "TCPStore", lambda *a, **k: made.append(k) or real(*a, **k))
+    with monkeypatch.context() as windows:
+        windows.setattr("sys.platform", "win32")
+        store = rendezvous.serve("127.0.0.1", 0)
+        process_groups.tcp_store("127.0.0.1", store.port).set("key", "value")
+    assert store.get("key") == b"value"
+    assert [options["use_libuv"] for options in made] == [False, False]
+
+
+def fail_on_rank_1(variables, errors):
+    os.dup2(os.open(errors, os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
+    os.environ.update({name: str(value) for name, value in variables.items()})
+    hurry_roll_calls()
+    dist.destroy_process_group = lambda: pytest.fail("which under NCCL waits for the others")
+    distributed.init(timeout=60)
+    while not failure_detection._heartbeat._chief:  # until rank 0 has cleared the store
+        time.sleep(0.01)
+    dist.barrier()
+    if distributed.rank() == 1:
+        sys.last_value = OSError("no such data")  # as Python notes an uncaught exception
+        sys.unraisablehook = lambda _: os._exit(1)
+        return atexit._run_exitfuncs()
+    deadline = time.monotonic() + 30  # this stands for a wait on the GPU, which nothing ends
+    while "Rank 0 is missing" not in errors.read_text() and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return None
+
+
+def test_a_failed_rank_leaves_at_once_and_is_named_by_one_that_waits(tmp_path, port):
+    outcomes(tmp_path, *[(torchrun(rank, 2, port),) for rank in range(2)], main=fail_on_rank_1)
+    said = (tmp_path / "errors").read_text()
+    assert "Rank 0 is missing rank 1" in said
+    assert "which has ended, after OSError: no such data." in said
 
 
 def test_a_machine_that_knows_its_own_name_as_loopback_listens_towards_the_others(monkeypatch):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import sys
 from typing import Any
 
 import torch
@@ -15,6 +16,11 @@ Store = Any
 # gloo's failures are plain RuntimeErrors, which begin with the place in its source.
 _FROM_A_TRANSPORT = re.compile(r"gloo[/\\][\w/\\]+\.(cc|h)\b|Gloo connectFullMesh|pair closure")
 _TIMED_OUT = re.compile(r"time(d )?out", re.IGNORECASE)
+
+
+def tcp_store(host: str, port: int, **options: Any) -> Store:
+    """A `TCPStore`. By default that uses libuv, which torch's builds for Windows lack."""
+    return c10d.TCPStore(host, port, use_libuv=sys.platform != "win32", **options)
 
 
 def default_store() -> Store:

@@ -4,6 +4,7 @@ import contextlib
 import datetime
 import hashlib
 import os
+import sys
 import traceback
 from collections.abc import Iterator
 
@@ -18,6 +19,8 @@ def errors_shown_once() -> Iterator[None]:
     try:
         yield
     except Exception as error:
+        if health := sys.modules.get("stepwell.distributed._health.failure_detection"):
+            health.note_failure(error)  # or the rank would wait for the others as it exits
         if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
             raise
         with _first_to_say(repr(error)) as is_first:
@@ -31,14 +34,14 @@ def errors_shown_once() -> Iterator[None]:
 @contextlib.contextmanager
 def _first_to_say(text: str) -> Iterator[bool]:
     """The others wait until it is said, since a launcher may end all when one has ended."""
-    import torch.distributed as dist
+    from stepwell._compat.process_groups import tcp_store
 
     where = [os.environ.get(name) for name in ("GROUP_RANK", "TORCHELASTIC_RESTART_COUNT")]
     key = "stepwell/errors/" + hashlib.sha256(ascii([*where, text]).encode()).hexdigest()
     store, is_said = None, False
     with contextlib.suppress(RuntimeError, KeyError, ValueError):  # then better twice than never
         address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-        store = dist.TCPStore(*address, timeout=_PATIENCE)  # type: ignore[attr-defined]
+        store = tcp_store(*address, timeout=_PATIENCE)
         if store.add(key, 1) > 1:
             store.wait([f"{key}/said"])
             is_said = True

@@ -1,4 +1,4 @@
-"""Norms and clipping. Norms are summed in float64, and a sparse result is coalesced."""
+"""Norms and clipping. Norms are summed in float64 where it exists. Sparse results are coalesced."""
 
 import functools
 import math
@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from stepwell._arguments import integer, number
-from stepwell.gradients._entries import Entries
+from stepwell._devices import widest_float
+from stepwell.gradients._entries import Entries, beside, l2_norm
 
 _SMALLEST_FLOAT32 = torch.finfo(torch.float32).tiny
 
@@ -38,7 +39,8 @@ def clip_by_global_norm(
         norm = _global_norm(entries)
     else:
         norm = _limit("use_norm", use_norm, single=True, nan=True)
-    scale = torch.where(norm.isfinite(), _scale(norm, limit.to(norm.device)), math.nan)
+    there = norm if limit.is_cpu else beside(limit, norm)  # the reverse would wait for a device
+    scale = torch.where(there.isfinite(), _scale(there, beside(there, limit)), math.nan)
     clipped = [None if each is None else _scaled(each, scale) for each in given]
     return clipped, norm.to(_norm_dtype(entries))
 
@@ -90,8 +92,7 @@ def _global_norm(entries: list[Entries]) -> Tensor:
     norms = [each.norm() for each in entries] or [
         torch.zeros((), dtype=torch.float64, device="cpu")
     ]
-    norm: Tensor = torch.linalg.vector_norm(torch.stack([n.to(norms[0].device) for n in norms]))
-    return norm
+    return l2_norm(torch.stack([beside(norms[0], each) for each in norms]))
 
 
 def _norm_dtype(entries: list[Entries]) -> torch.dtype:
@@ -100,7 +101,7 @@ def _norm_dtype(entries: list[Entries]) -> torch.dtype:
 
 
 def _limit(name: str, given: float | Tensor, *, single: bool = False, nan: bool = False) -> Tensor:
-    """`given` in float64. A tensor stays differentiable."""
+    """`given` in its device's widest type. A tensor stays differentiable."""
     if not isinstance(given, Tensor):
         if not (nan and given != given):
             given = number(name, given, at_least=0, finite=False)
@@ -109,7 +110,8 @@ def _limit(name: str, given: float | Tensor, *, single: bool = False, nan: bool 
         raise ValueError(f"{name} must be one number, got a tensor of shape {tuple(given.shape)}")
     if given.is_cpu and not (given.isnan() & nan | (given >= 0)).all():  # elsewhere, this waits
         raise ValueError(f"{name} must be >= 0, got {given!r}")
-    return given.double().reshape(()) if single else given.double()
+    given = given.to(widest_float(given.device))
+    return given.reshape(()) if single else given
 
 
 def _axes(axes: int | Sequence[int], rank: int) -> set[int]:
@@ -131,5 +133,7 @@ def _scaled(entries: Entries, scale: Tensor) -> Tensor:
     # float32 is quicker, but the scale of a huge norm underflows in it. Only a CPU can look at
     # the scale without waiting for it.
     fits = scale.is_cpu and bool((scale >= _SMALLEST_FLOAT32).all())
-    dtype = torch.promote_types(values.dtype, torch.float32 if fits else torch.float64)
-    return entries.rebuilt(values.to(dtype) * scale.to(values.device, dtype.to_real()))
+    dtype = torch.promote_types(
+        values.dtype, torch.float32 if fits else widest_float(values.device)
+    )
+    return entries.rebuilt(values.to(dtype) * scale.to(dtype.to_real()).to(values.device))

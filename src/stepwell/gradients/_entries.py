@@ -7,10 +7,7 @@ from collections.abc import Collection
 import torch
 from torch import Tensor
 
-
-def wide(dtype: torch.dtype) -> torch.dtype:
-    """The type in which no float32 number overflows when squared."""
-    return torch.promote_types(dtype, torch.float64)
+from stepwell._devices import widened, widest_float
 
 
 class Entries:
@@ -31,7 +28,7 @@ class Entries:
         self._indices: Tensor | None = None
         if tensor.is_sparse:
             if inexact and not tensor.is_coalesced():  # even the sum of two rows can overflow
-                tensor = tensor.to(wide(tensor.dtype))
+                tensor = widened(tensor)
             tensor = tensor.coalesce()
             self.values, self._indices = tensor.values(), tensor.indices()
 
@@ -47,7 +44,7 @@ class Entries:
 
     def aligned(self, name: str, other: Tensor) -> Tensor:
         """`other`, which must broadcast to the whole tensor, made to broadcast to `values`."""
-        other = other.to(self.values.device)
+        other = beside(self.values, other)
         try:
             whole = other.expand(self.shape)
         except RuntimeError:
@@ -58,20 +55,20 @@ class Entries:
         return other if self._indices is None or not other.ndim else whole[tuple(self._indices)]
 
     def norm(self) -> Tensor:
-        """The L2 norm, in float64."""
-        return _norm(self.values, None)
+        """The L2 norm, in the device's widest type."""
+        return l2_norm(self.values)
 
     def norms(self, axes: Collection[int]) -> Tensor:
         """The L2 norms along `axes` of the whole tensor, made to broadcast to `values`."""
         if self._indices is None:
-            return _norm(self.values, list(axes))
+            return l2_norm(self.values, list(axes))
         sparse = len(self._indices)
-        norms = _norm(self.values, [axis - sparse + 1 for axis in axes if axis >= sparse])
+        norms = l2_norm(self.values, [axis - sparse + 1 for axis in axes if axis >= sparse])
         kept = [axis for axis in range(sparse) if axis not in axes]
         if len(kept) == sparse or not len(norms):
             return norms
         if not kept:
-            return _norm(norms, [0])
+            return l2_norm(norms, [0])
         # Entries that agree on the kept axes share a norm.
         groups = self._indices[kept].unique(dim=1, return_inverse=True)[1]
         squares = torch.zeros_like(norms).index_add(0, groups, norms.square())[groups]
@@ -79,10 +76,24 @@ class Entries:
         return squares.masked_fill(is_zero, 1).sqrt().masked_fill(is_zero, 0)
 
 
-def _norm(values: Tensor, axes: list[int] | None) -> Tensor:
+def beside(values: Tensor, other: Tensor) -> Tensor:
+    """`other` on the device of `values`, narrowed from float64 if that is lacking there."""
+    if other.dtype == torch.float64:
+        other = other.to(widest_float(values.device))
+    return other.to(values.device)
+
+
+def l2_norm(values: Tensor, axes: list[int] | None = None) -> Tensor:
+    """The norm along `axes`, or of all. No square overflows, whether or not there is float64."""
     if axes == []:  # which torch would read as all of them
-        return values.to(wide(values.dtype)).abs()
-    norm: Tensor = torch.linalg.vector_norm(
-        values, dim=axes, keepdim=axes is not None, dtype=wide(values.dtype)
-    )
-    return norm
+        return widened(values).abs()
+    keep, dtype = axes is not None, torch.promote_types(values.dtype, widest_float(values.device))
+    norm: Tensor
+    if dtype.to_real() == torch.float64 or not values.numel():
+        norm = torch.linalg.vector_norm(values, dim=axes, keepdim=keep, dtype=dtype)
+        return norm
+    sizes = widened(values).abs()
+    unit = sizes.detach().amax(axes or (), keepdim=keep)
+    unit = unit.where((unit > 0) & unit.isfinite(), 1)
+    norm = torch.linalg.vector_norm(sizes / unit, dim=axes, keepdim=keep)
+    return norm * unit

@@ -12,6 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stepwell._devices import widest_float
+
 CPU = torch.device("cpu")
 
 # Which inputs an op reads as Python numbers. One that is not listed only costs a wait.
@@ -34,6 +36,8 @@ def placed(value: Any, device: torch.device, floats: torch.dtype) -> Any:
     """A constant where it is needed, with `floats` in place of float32."""
     if not isinstance(value, Tensor) or value.dtype == torch.int32:
         return value
+    if value.dtype == torch.float64:
+        return value.to(widest_float(device)).to(device)
     return value.to(device, floats if value.dtype == torch.float32 else None)
 
 

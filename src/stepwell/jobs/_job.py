@@ -239,9 +239,12 @@ def _device(name: str, problems: Problems) -> torch.device | None:
     if name == "auto":
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")
     try:
-        torch.zeros(1, device=name).cpu()
+        device = torch.device(name)
+        # A tensor there would cost each worker a context on the first GPU, before it has its own.
+        if device.type != "cuda" or (device.index or 0) >= torch.cuda.device_count():
+            torch.zeros(1, device=device).cpu()
     except (RuntimeError, AssertionError, ImportError) as error:
         reason = str(error).partition("\n")[0].partition(". ")[0]
         problems.add("device", f"{name!r} cannot be used ({reason}). Try 'auto' or 'cpu'.")
         return None
-    return torch.device(name)
+    return device

@@ -51,7 +51,7 @@ class Run:
     def __init__(self, job: Job, worker: Worker | None = None) -> None:
         self.job, settings, problems = job, job.settings, job.problems
         self.worker = worker = worker or Worker()
-        worker.join(job.cluster)
+        worker.join(job.cluster, job.device)
         if settings.threads is not None:
             torch.set_num_threads(settings.threads)
         _seed(settings.seed)
@@ -59,7 +59,9 @@ class Run:
         if not isinstance(model, Module):
             problems.add("model.function", f"it must return a torch.nn.Module, got {model!r}")
             problems.raise_any()
-        self.model: Module = model.to(job.device)
+        # Sharding moves the model a unit at a time, but only once its layers have their shapes.
+        stays = worker.shards(job.cluster) and not any(map(is_lazy, model.parameters()))
+        self.model: Module = model if stays else model.to(job.device)
         self.instances = Instances(job)
         self.data: Iterable[Any] = []
         self._held_out: Iterable[Any] = []
@@ -78,7 +80,9 @@ class Run:
         if worker.count > 1 and not problems:
             self._shape_lazy_layers()
         with problems.catching("cluster"):
-            worker.shard(self.model, job.cluster)
+            worker.shard(self.model, job.cluster, job.device)
+        if stays:  # its device is known only now
+            self._precision = Precision(settings.precision, self.model.parameters())
         built = None
         with problems.catching("schedule"):
             built = job.optimizer.build(self.model, self._rate, problems, self.first_step)

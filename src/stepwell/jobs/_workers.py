@@ -8,6 +8,7 @@ import os
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch.nn import Module
 
 from stepwell._arguments import integer, number
@@ -72,11 +73,13 @@ class Worker:
         """Whether it only sends gradients to servers, and leaves all else to the chief."""
         return self.place is not None and not self.is_chief
 
-    def join(self, cluster: ClusterConfig) -> None:
+    def join(self, cluster: ClusterConfig, device: torch.device) -> None:
         if self.is_in_step:
             from stepwell.distributed import init
 
-            init(timeout=cluster.settings.timeout)
+            init(
+                timeout=cluster.settings.timeout, backend=None if device.type == "cuda" else "gloo"
+            )
 
     def share_of(self, data: Any, cluster: ClusterConfig) -> Any:
         if self.count == 1:
@@ -86,14 +89,17 @@ class Worker:
         Parts(data).assume_rank(self.rank, self.count)
         return part_of(data, self.rank, self.count) if cluster.settings.split_data else data
 
-    def shard(self, model: Module, cluster: ClusterConfig) -> None:
+    def shards(self, cluster: ClusterConfig) -> bool:
+        return self.is_in_step and cluster.settings.strategy == "shard"
+
+    def shard(self, model: Module, cluster: ClusterConfig, device: torch.device) -> None:
         if cluster.settings.strategy != "shard":
             return
         if self.place is not None:
             raise ValueError('strategy = "shard" does not go with parameter servers')
-        from stepwell.distributed import shard
+        from stepwell.distributed._gradients.fsdp import mesh_on, shard
 
-        shard(model, units=cluster.units)
+        shard(model, units=cluster.units, mesh=mesh_on(device.type) if self.is_in_step else None)
 
     def connect(self, model: Module, optimizer: Any, cluster: ClusterConfig) -> Module:
         """What to call in a step: `model`, or its wrapper."""

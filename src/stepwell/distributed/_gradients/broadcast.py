@@ -13,6 +13,7 @@ from torch import Tensor
 
 from stepwell._compat.process_groups import sending_device
 from stepwell.distributed._control_group import control_group
+from stepwell.distributed._gradients.gpus import gpu_of
 from stepwell.distributed._health import failure_detection
 from stepwell.errors import ClusterError
 
@@ -23,7 +24,9 @@ def check_alike(tensors: Mapping[str, Tensor]) -> None:
     """Raise on all ranks if any rank's tensors differ from the chief's in name, shape or dtype."""
     own = [f"{name} of shape {tuple(t.shape)} and dtype {t.dtype}" for name, t in tensors.items()]
     digest = int.from_bytes(hashlib.blake2b(repr(own).encode(), digest_size=7).digest())
-    extremes = torch.tensor([digest, -digest], device=sending_device())
+    if (device := sending_device()).type == "cuda":  # a program need not have made its GPU current
+        device = gpu_of(tensors.values()) or device
+    extremes = torch.tensor([digest, -digest], device=device)
     with failure_detection.waiting_for("the other ranks to describe their models"):
         dist.all_reduce(extremes, dist.ReduceOp.MAX)
     if not extremes.sum():
@@ -41,10 +44,15 @@ def check_alike(tensors: Mapping[str, Tensor]) -> None:
 
 
 @torch.no_grad()
-def take_chiefs(tensors: Iterable[Tensor], group: Any = None) -> None:
-    """Overwrite the tensors with those of the group's first rank. Any dtype travels, as bytes."""
-    device = sending_device()
+def take_chiefs(
+    tensors: Iterable[Tensor], group: Any = None, *, through: torch.device | None = None
+) -> None:
+    """Overwrite the tensors with those of the group's first rank. Any dtype travels, as bytes.
+
+    Those on a GPU travel by NCCL, if there is one. Others do if they are sent `through` a GPU.
+    """
     for batch in batches((t for t in tensors if t.numel()), _BATCH_BYTES):
+        device = through or gpu_of(batch) or sending_device()
         own = [as_bytes(tensor).to(device) for tensor in batch]
         flat = torch.cat(own)
         with failure_detection.waiting_for("the chief's weights and buffers"):

@@ -15,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from stepwell._compat import ddp as internals
 from stepwell._compat.compiler import not_traced
 from stepwell.distributed._gradients.all_reduce import OneShotAllReduce, suits_one_shot
+from stepwell.distributed._gradients.gpus import check_own_gpus
 from stepwell.distributed._gradients.rows import sparse_tables
 from stepwell.distributed._health import failure_detection
 from stepwell.distributed._launch.process_group import joined_several
@@ -34,6 +35,7 @@ def replicate(model: nn.Module, **ddp_options: Any) -> nn.Module:
         raise TypeError(f"model must be a torch.nn.Module, got {model!r}")
     if not joined_several():
         return model
+    check_own_gpus(model.parameters())
     options = {"gradient_as_bucket_view": True, **ddp_options}
     with failure_detection.waiting_for("the other ranks to call replicate()"):
         ddp = DistributedDataParallel(model, **options)
@@ -84,9 +86,14 @@ class Replicated:
             )
         self._ddp: Any = ddp
         self.params = _fix_buckets(ddp, without=tables)
+        # DDP keeps the tables if it has nothing else, but NCCL cannot add sparse tensors.
+        is_idle = bool(self.params) and self.params <= tables and not ddp.static_graph
+        if is_idle:
+            self.params, ddp.require_backward_grad_sync = set(), False
         self._is_steered = internals.is_steerable(ddp)
         self._is_altered = self._is_steered and any(param in tables for param in ddp.parameters())
-        if self._is_steered and self.params.isdisjoint(tables) and _is_small(ddp, self.params):
+        is_dense = bool(self.params) and self.params.isdisjoint(tables)
+        if self._is_steered and is_dense and _is_small(ddp, self.params):
             internals.hook_reducer(ddp, _SmallBucket(ddp.process_group), _SmallBucket.mean)
             self._is_altered = True
         if _PASSES not in vars(ddp):

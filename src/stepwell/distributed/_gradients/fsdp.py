@@ -16,6 +16,7 @@ from stepwell._compat.dtensor import is_distributed
 from stepwell._compat.fsdp import UnitStates, stays_gathered_by_default
 from stepwell._compat.modules import has_forward_hook
 from stepwell.distributed._gradients.broadcast import check_alike, take_chiefs
+from stepwell.distributed._gradients.gpus import check_own_gpus, has_nccl
 from stepwell.distributed._gradients.rows import sparse_tables
 from stepwell.distributed._launch.process_group import joined_several
 from stepwell.errors import StepwellError
@@ -27,7 +28,8 @@ _REPLACED = "_stepwell_replaced"
 def shard(model: nn.Module, *, units: Unit | Iterable[Unit] = (), **fsdp_options: Any) -> nn.Module:
     """Split the weights of `model` over the ranks with FSDP2, in place, and return it.
 
-    Make the optimizer afterwards. In a single process `model` is returned as it is.
+    Make the optimizer afterwards. Where each rank has a GPU, the shards are put there one unit at a
+    time, so leave the model on the CPU. In a single process `model` is returned as it is.
 
     Args:
         units: The layers, or classes of layer, whose weights are gathered together and freed after
@@ -40,24 +42,45 @@ def shard(model: nn.Module, *, units: Unit | Iterable[Unit] = (), **fsdp_options
     chosen = _chosen(model, units)
     if not joined_several():
         return model
-    from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
     whole = {name: p for name, p in model.named_parameters() if not is_distributed(p)}
+    if fsdp_options.get("mesh") is None:
+        kind = next((param.device.type for param in whole.values() if not param.is_meta), None)
+        fsdp_options["mesh"] = mesh_on("cuda" if has_nccl() else kind)
+    gpu = None
+    if fsdp_options["mesh"].device_type == "cuda":
+        gpu = torch.device("cuda", torch.cuda.current_device())
+    check_own_gpus([] if gpu is None else [torch.empty(0, device=gpu)])
     check_alike(whole)
-    take_chiefs(param for param in whole.values() if not param.is_meta)
+    real = [param for param in whole.values() if not param.is_meta]
+    take_chiefs(real, through=gpu if has_nccl() else None)
     ignored = {param for param in whole.values() if param.ndim == 0}
-    ignored.update(sparse_tables(model.modules()), fsdp_options.pop("ignored_params", None) or ())  # type: ignore[arg-type]
-    devices = [param.device.type for param in whole.values() if not param.is_meta]
-    if fsdp_options.get("mesh") is None and devices and "gloo" in dist.get_backend_config():
-        # FSDP2 would move the model to a GPU if it saw one, even if the ranks share it.
-        fsdp_options["mesh"] = init_device_mesh(devices[0], (dist.get_world_size(),))
+    ignored.update(sparse_tables(model.modules()))  # type: ignore[arg-type]
+    for param in ignored:
+        if gpu is not None and not param.is_meta:  # FSDP2 moves only what it shards
+            param.data = param.data.to(gpu)
+    ignored.update(fsdp_options.pop("ignored_params", None) or ())
     for module in [*chosen, model]:
         fully_shard(module, ignored_params=ignored, **fsdp_options)
     _free_after_inference(model)
     for param in set(whole.values()).difference(model.parameters()):
         setattr(param, _REPLACED, True)
     return model
+
+
+def mesh_on(device_type: str | None) -> Any:
+    """A mesh of all ranks. Without a type, it is on the accelerator if there is one."""
+    from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+    if device_type is None:
+        accelerator = torch.accelerator.current_accelerator(check_available=True)
+        device_type = "cpu" if accelerator is None else accelerator.type
+    if has_nccl():
+        return init_device_mesh(device_type, (dist.get_world_size(),))
+    # That would make an NCCL group wherever it saw CUDA, even for ranks that share a GPU.
+    assert dist.group.WORLD is not None
+    return DeviceMesh.from_group(dist.group.WORLD, device_type)
 
 
 def _chosen(model: nn.Module, units: Unit | Iterable[Unit]) -> list[nn.Module]:

@@ -19,6 +19,7 @@ from stepwell.distributed._gradients.broadcast import as_bytes, check_alike, tak
 from stepwell.distributed._gradients.buckets import Averager
 from stepwell.distributed._gradients.ddp import Replicated
 from stepwell.distributed._gradients.fsdp import Sharded, check_not_replaced, is_unit
+from stepwell.distributed._gradients.gpus import check_own_gpus
 from stepwell.distributed._gradients.rows import sparse_tables
 from stepwell.distributed._health import failure_detection
 from stepwell.errors import StepwellError
@@ -39,6 +40,7 @@ class Replicas:
                 f"{lazy[0]} has no shape yet, so the ranks cannot agree on it. Run the model on "
                 "one batch before entering the session."
             )
+        check_own_gpus(self._weights().values())
         check_alike(tensors)
         self._tables = sparse_tables(modules)
         with failure_detection.waiting_for("the other ranks to enter the session"):

@@ -4,6 +4,7 @@ turns the failure of one that was not marked into the same error."""
 from __future__ import annotations
 
 import atexit
+import sys
 
 import torch.distributed as dist
 
@@ -27,7 +28,18 @@ def start_heartbeat() -> None:
     global _heartbeat
     if is_distributed_run() and not (_heartbeat and _heartbeat.is_current):
         _heartbeat = Heartbeat(process_groups.default_timeout())
-        atexit.register(_heartbeat.stop)
+        atexit.register(_stop, _heartbeat)
+
+
+def _stop(heartbeat: Heartbeat) -> None:
+    if (uncaught := getattr(sys, "last_value", None)) is not None and progress.raised is None:
+        note_failure(uncaught)
+    heartbeat.stop()
+
+
+def has_failed() -> bool:
+    """Whether an exception ended this rank's last session, or its program."""
+    return progress.raised is not None
 
 
 def note_progress(step: int) -> None:

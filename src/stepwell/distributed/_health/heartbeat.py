@@ -19,6 +19,7 @@ import torch.distributed as dist
 
 from stepwell import _messages
 from stepwell._compat.process_groups import Store, c10d, default_store
+from stepwell._logging import log_line
 from stepwell.distributed._health.progress import progress, waits_elsewhere
 from stepwell.distributed._launch import environment
 
@@ -47,6 +48,7 @@ class Heartbeat:
         self._suspect: tuple[tuple[str, int], int] | None = None  # a round, and that rank's beats
         self._notice = ""  # from any rank to all: a verdict, or _CLOSING
         self._leaving = self._stuck = False
+        self._failure = ""  # words on the first rank that has ended with an exception
         self._wake, self._concluded = threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._run, name="stepwell-heartbeat", daemon=True)
         self._thread.start()
@@ -65,7 +67,7 @@ class Heartbeat:
         """Sentences on who is missing. This takes a few seconds at most."""
         self._state = "failed"
         self._wake.set()
-        for _ in range(3):  # enough for a roll call, and another if its callers are lost
+        for _ in range(3):  # enough to read all reports, and again if the first readers are lost
             beats = self._beats
             concluded = self._concluded.wait(self._window)
             self._stuck = not concluded and self._beats <= beats + 1
@@ -96,7 +98,7 @@ class Heartbeat:
             shared = default_store().clone()
             store = c10d.PrefixStore(_PREFIX, shared)
             if self._rank == 0:  # torchrun's store may hold these from before a restart
-                store.multi_set(["notice", "callers", "left"], ["", "0", "0"])
+                store.multi_set(["notice", "callers", "left", "failure"], ["", "0", "0", ""])
             self._report(store)
             while self.is_current and not self._leaving and self._notice != _CLOSING:
                 self._beat(store)
@@ -129,6 +131,17 @@ class Heartbeat:
             self._chief = json.loads(_read(store, "rank/0") or "{}")
         if progress.held_by is not None:
             self._look_for_deadlock(store)
+        if not self._failure and (failure := _read(store, "failure")):
+            self._failure = failure
+            timer = threading.Timer(self._window, self._name_failed_rank)
+            timer.daemon = True
+            timer.start()
+
+    def _name_failed_rank(self) -> None:
+        """Say who has failed, since a wait for NCCL would only end at its deadline."""
+        is_unaware = self._state == "running" and progress.raised is None
+        if is_unaware and not self._leaving and self.is_current:
+            log_line(f"Rank {self._rank} is missing {self._failure}.")
 
     def _look_for_deadlock(self, store: Store) -> None:
         """Compare this rank's wait with the next rank's, which finds any two that differ."""
@@ -167,6 +180,8 @@ class Heartbeat:
         if self._state == "running":
             self._state = "ended"
         self._report(store)
+        if self._state == "ended" and progress.raised is not None:
+            store.compare_set("failure", "", _ended(self._rank, store.get(f"rank/{self._rank}")))
         store.add("left", 1)
         if self._rank == 0 and not self._launcher_has_store:
             # The store goes with this process. First the others must finish with it, or be told.
@@ -221,7 +236,11 @@ def _cause(report: dict[str, Any]) -> str:
 
 def has_ended(store: Store, rank: int) -> str | None:
     """Words on a rank that has said goodbye. `store` is a connection to the default store."""
-    report = json.loads(_read(store, f"{_PREFIX}/rank/{rank}") or "{}")
+    return _ended(rank, _read(store, f"{_PREFIX}/rank/{rank}"))
+
+
+def _ended(rank: int, text: str | bytes) -> str | None:
+    report = json.loads(text or "{}")
     if report.get("state") != "ended":
         return None
     return f"{_name(rank, report)}, which has ended{_cause(report)}"

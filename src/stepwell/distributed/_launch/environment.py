@@ -32,7 +32,7 @@ def find(cluster: Any, job: str | None, task: int | None) -> RankInfo | None:
         return _in_cluster(placement.place_in(cluster, job, task))
     # torchrun comes first, since it may itself be one task of SLURM or of TF_CONFIG.
     if job is None and task is None and os.environ.get("WORLD_SIZE"):
-        return _under_torchrun()
+        return _under_srun() if _is_exported_for_srun() else _under_torchrun()
     if (place := placement.from_tf_config(job, task)) is not None:
         return _in_cluster(place)
     if job is not None or task is not None:
@@ -42,6 +42,20 @@ def find(cluster: Any, job: str | None, task: int | None) -> RankInfo | None:
 
 def launcher_has_store() -> bool:
     return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+
+
+def _is_exported_for_srun() -> bool:
+    """Whether WORLD_SIZE comes from a batch script, which cannot give each task its own RANK."""
+    tasks = _number("SLURM_STEP_NUM_TASKS", 1)
+    if tasks == 1 or "TORCHELASTIC_RESTART_COUNT" in os.environ:
+        return False
+    if (size := _number("WORLD_SIZE")) not in (1, tasks) and not os.environ.get("RANK"):
+        raise ValueError(
+            f"WORLD_SIZE is {size}, but srun started {tasks} tasks, and RANK is not set. Start one "
+            "task for each rank, or run torchrun in each task."
+        )
+    # RANK=$SLURM_PROCID in the script is 0 for all.
+    return size == tasks and _number("RANK", 0) in (0, _number("SLURM_PROCID", 0))
 
 
 def _in_cluster(place: placement.Place) -> RankInfo | None:

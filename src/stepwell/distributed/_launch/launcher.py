@@ -150,6 +150,8 @@ def _watch(processes: list[Any], inbox: _Inbox) -> tuple[int, int]:
         for number in inbox.received[passed_on:]:
             passed_on += 1
             deadline = min(deadline, now + _SECONDS_TO_SAVE)
+            if number == signal.SIGINT and sys.platform == "win32":
+                continue  # it cannot be sent there, and the console has given it to all
             for process in processes:
                 process.send_signal(number)  # not to its group: the loader's workers are needed
         codes = [process.poll() for process in processes]

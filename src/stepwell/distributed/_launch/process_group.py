@@ -43,6 +43,11 @@ def init(
         if not (dist.is_available() and dist.is_backend_available(name)):
             raise ValueError(f"This build of torch has no distributed backend {name!r}")
     agreed = rendezvous.join(info, _choose_gpu(info.local_rank), timeout)
+    if "nccl" in (backend or "") and not agreed.each_has_a_gpu:
+        raise ClusterError(
+            f"backend={backend!r} needs a GPU for each of the {info.size} ranks, but some share "
+            "one or have none. Start fewer ranks on each machine, or leave backend out."
+        )
     if backend is None:
         with_nccl = agreed.each_has_a_gpu and dist.is_nccl_available()
         backend = "cpu:gloo,cuda:nccl" if with_nccl else "gloo"
@@ -100,5 +105,7 @@ def _choose_gpu(local_rank: int) -> str | None:
 
 
 def _leave(group: weakref.ref[Any], pid: int) -> None:
-    if os.getpid() == pid and _has_group() and group() is dist.group.WORLD:
+    # Under NCCL this waits for the other ranks, which may be waiting for a rank that has failed.
+    is_ours = os.getpid() == pid and _has_group() and group() is dist.group.WORLD
+    if is_ours and not failure_detection.has_failed():
         dist.destroy_process_group()

@@ -21,7 +21,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch.distributed as dist
 
 from stepwell import _messages
-from stepwell._compat.process_groups import Store, c10d
+from stepwell._compat.process_groups import Store, c10d, tcp_store
 from stepwell.distributed._launch import placement
 from stepwell.distributed._launch.environment import RankInfo
 from stepwell.errors import ClusterError
@@ -48,7 +48,7 @@ def serve(address: str, port: int) -> Store:
         raise ClusterError(
             f"Rank 0 cannot listen at {address}:{port}. Is another run using that port? {error}"
         ) from None
-    return c10d.TCPStore(
+    return tcp_store(
         address,
         listener.getsockname()[1],
         is_master=True,
@@ -119,7 +119,7 @@ class _Participant:
         with socket.create_connection((host, self._info.port), patience) as probe:
             address = probe.getpeername()[0]
         limit = datetime.timedelta(seconds=self._timeout)
-        return self._ask(c10d.TCPStore, address, self._info.port, timeout=limit)
+        return self._ask(tcp_store, address, self._info.port, timeout=limit)
 
     def _retrying(self, attempt: Callable[[], _T]) -> _T:
         """Retry until the deadline: a machine that has not started may not even have its name."""

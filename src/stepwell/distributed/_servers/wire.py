@@ -20,6 +20,7 @@ from typing import Any
 import torch.distributed
 
 from stepwell._compat import rpc
+from stepwell._compat.process_groups import tcp_store
 from stepwell.distributed._launch.placement import address_for, host_and_port, interface_for
 from stepwell.errors import ClusterError, RecoverableError
 
@@ -82,7 +83,7 @@ class Listing:
         with listener:
             url = _the_agent(interface_for(host), threads).url
             # Left to itself, the store would listen on every interface.
-            self._store = dist.TCPStore(
+            self._store = tcp_store(
                 own,
                 listener.getsockname()[1],
                 is_master=True,
@@ -185,7 +186,7 @@ def _look_up(address: str, deadline: float) -> str | None:
             # A store would log each refusal, and back off for seconds.
             with socket.create_connection((host, port), seconds) as probe:
                 found = probe.getpeername()[0]
-            store = dist.TCPStore(found, port, timeout=datetime.timedelta(seconds=seconds))
+            store = tcp_store(found, port, timeout=datetime.timedelta(seconds=seconds))
             answer.set_result(store.get(_KEY).decode())
         except (OSError, RuntimeError):
             answer.set_result(None)

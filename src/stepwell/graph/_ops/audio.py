@@ -1,4 +1,4 @@
-"""The features of TensorFlow's speech models. Like TensorFlow's, they work in float64."""
+"""The features of TensorFlow's speech models. They work in float64 where the device has it."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import math
 import torch
 from torch import Tensor
 
+from stepwell._devices import widened
 from stepwell.graph._ops.table import op
 
 _QUIETEST = 1e-12
@@ -20,8 +21,8 @@ def audio_spectrogram(
     length = 1 << (window_size - 1).bit_length()
     if len(sound) < window_size:
         return sound.new_zeros(sound.shape[1], 0, length // 2 + 1)
-    frames = sound.detach().double().T.unfold(1, window_size, stride)
-    window = torch.hann_window(window_size, dtype=torch.float64, device=sound.device)
+    frames = widened(sound.detach()).T.unfold(1, window_size, stride)
+    window = torch.hann_window(window_size, dtype=frames.dtype, device=sound.device)
     magnitude: Tensor = torch.fft.rfft(frames * window, length).abs()
     return (magnitude.square() if magnitude_squared else magnitude).to(sound.dtype)
 
@@ -56,7 +57,7 @@ def mfcc(
     filterbank_channel_count: int = 40,
     dct_coefficient_count: int = 13,
 ) -> Tensor:
-    count, magnitude = filterbank_channel_count, spectrogram.detach().double().sqrt()
+    count, magnitude = filterbank_channel_count, widened(spectrogram.detach()).sqrt()
     limits = lower_frequency_limit, upper_frequency_limit
     if not 0 <= limits[0] < limits[1] or dct_coefficient_count > count:
         raise ValueError(

@@ -10,6 +10,7 @@ import math
 import torch
 from torch import Tensor
 
+from stepwell._devices import widened, widest_float
 from stepwell.graph._ops._checks import integers
 from stepwell.graph._ops.table import op
 
@@ -39,11 +40,11 @@ def truncated_normal(shape: Tensor, *, dtype: torch.dtype) -> Tensor:
 @op("ParameterizedTruncatedNormal", random=True)
 def normal_between(shape: Tensor, mean: Tensor, scale: Tensor, low: Tensor, high: Tensor) -> Tensor:
     """Normal numbers between two bounds. Each setting is one number, or one for each row."""
-    draws = _blank(shape, torch.float64).uniform_()
+    draws = _blank(shape, widest_float(shape.device)).uniform_()
     if not ((scale > 0).all() and (low < high).all()):
         raise ValueError("each deviation must be positive, and each lower bound below the upper")
     by_row = (-1, *(1,) * (draws.ndim - 1))
-    m, s, a, b = (each.detach().double().reshape(by_row) for each in (mean, scale, low, high))
+    m, s, a, b = (widened(each.detach()).reshape(by_row) for each in (mean, scale, low, high))
     # Only the lower tail keeps its digits, so an interval above the mean is mirrored.
     s = s.where(a <= m, -s)
     start, end = (torch.erfc((m - bound) / (s * math.sqrt(2))) / 2 for bound in (a, b))
@@ -69,7 +70,7 @@ def multinomial(
     if not (draws := int(count)):
         return logits.new_empty(len(logits), 0, dtype=output_dtype)
     # TensorFlow never draws a class whose logit is not finite.
-    finite = logits.detach().double().nan_to_num(-math.inf, -math.inf, -math.inf)
+    finite = widened(logits.detach()).nan_to_num(-math.inf, -math.inf, -math.inf)
     return finite.softmax(1).multinomial(draws, replacement=True).to(output_dtype)
 
 
@@ -82,4 +83,4 @@ def gamma(shape: Tensor, alpha: Tensor) -> Tensor:
 
 @op("RandomPoisson", "RandomPoissonV2", random=True)
 def poisson(shape: Tensor, rate: Tensor, *, dtype: torch.dtype = torch.int64) -> Tensor:
-    return torch.poisson(rate.detach().double().expand([*integers(shape), *rate.shape])).to(dtype)
+    return torch.poisson(widened(rate.detach()).expand([*integers(shape), *rate.shape])).to(dtype)

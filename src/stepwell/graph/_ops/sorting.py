@@ -10,6 +10,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from stepwell._devices import widened
 from stepwell.graph._ops._checks import check_indices, extreme, flat_indices, sizes_of
 from stepwell.graph._ops.table import op
 
@@ -107,7 +108,7 @@ def histogram(
     (low, high), bins = bounds.tolist(), int(number)
     if not (low < high and bins > 0):
         raise ValueError(f"there are no {bins} bins from {low} to {high}")
-    positions: Tensor = (x.reshape(-1) - low).double() / ((high - low) / bins)
+    positions: Tensor = widened(x.reshape(-1) - low) / ((high - low) / bins)
     return positions.clamp(0, bins - 1).long().bincount(minlength=bins).to(dtype)
 
 
