@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from stepwell.data._iterator import ResumableIterator
 from stepwell.hook import Hook
 
-Entry = tuple[int, Any, int]  # of a metric: the step, the total of its values, and their count
+Entry = tuple[int, Any, float]  # of a metric: the step, its values' weighted sum, their weight
 Occasion = Literal["a step", "the start", "the metrics", "a save", "the end of the run"]
 
 
@@ -35,8 +35,9 @@ class StepStatus:
     metrics: Mapping[str, Entry] = field(default_factory=dict)
     faults: Sequence[Fault] = ()  # at most one for each step, in order
     stop: str | None = None
+    finish: str | None = None
     signal: int | None = None
-    objection: str | None = None  # to a save: the name of a tensor that holds NaN
+    objection: str | None = None  # to a save: which tensor holds NaN
 
 
 class Voting(Protocol):
@@ -53,6 +54,9 @@ class Voting(Protocol):
 
     def all_true(self, flag: Tensor) -> Tensor:
         """Whether `flag` is true on every rank, without waiting for its device."""
+
+    def all_arrive(self, place: str, seconds: float) -> bool:
+        """Whether all ranks make this call within `seconds`. No other rank need make it."""
 
     def gather(self, what: str, value: Any) -> list[Any]:
         """Each rank's `value`, which is any JSON. `what` follows "waiting for" in an error."""
@@ -120,6 +124,14 @@ class Strategy:
 
     def begin_batch(self, step: int, batch: Any, number: int, accumulate: int) -> None:
         """After `step` finished steps, batch `number` of `accumulate` is about to be used."""
+
+    def total_weight(self, weight: float | Tensor, loss: Tensor, *, read: bool) -> float | Tensor:
+        """The sum of a batch's weights over the ranks. Without `read`, no device is waited for."""
+        return weight
+
+    def gradients(self, params: list[Tensor]) -> list[Tensor]:
+        """The tensors in which this process has accumulated these parameters' gradients."""
+        return [param.grad for param in params if param.grad is not None]
 
     def leaves(self, params: list[Tensor]) -> list[Tensor]:
         """What `backward(inputs=...)` must be given for these parameters to get gradients."""

@@ -38,6 +38,14 @@ class Hook:
     def before_step(self, session: Session) -> None:
         """A step is about to start."""
 
+    def before_update(self, session: Session) -> None:
+        """The step's gradients are complete, and no optimizer has used them yet.
+
+        They are means over all its batches and ranks, and no longer carry a loss scale. This is
+        the place to clip across optimizers. A step that calls `minimize` for each optimizer in
+        turn, as a GAN's does, calls this before each of their updates.
+        """
+
     def after_step(self, session: Session) -> None:
         """A step has finished, and `session.step` counts it."""
 
@@ -56,6 +64,8 @@ class PeriodicHook(Hook):
     """Calls `fire` after a step when any of its periods is up, and once more at the end.
 
     Steps and epochs are counted from the start of the run, so a restart does not shift them.
+    A call that is made only because the run stops leaves the random generators as they were, and
+    what it logs is dropped if the run goes on.
 
     Args:
         every_steps: The period in steps.
@@ -93,13 +103,13 @@ class PeriodicHook(Hook):
 
     def after_step(self, session: Session) -> None:
         if session._hook_context.is_due(self.__timer):
-            self.fire(session)
-            self.__timer.restart(session.step)
+            with session._hook_context.firing(self, self.__timer):
+                self.fire(session)
 
     def end(self, session: Session) -> None:
         if session.step != self.__timer.fired_step:
-            self.fire(session)
-            self.__timer.restart(session.step)
+            with session._hook_context.firing(self, self.__timer, at_end=True):
+                self.fire(session)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)

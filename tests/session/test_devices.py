@@ -16,7 +16,7 @@ from stepwell.checkpoint import _pinning, _staging
 from stepwell.errors import NonFiniteError
 from stepwell.session import _loop
 from stepwell.session._buffers import Buffers
-from stepwell.session._nan_weights import first_nan_weight
+from stepwell.session._nan_weights import NanCheck
 from stepwell.session.hooks import progress
 from stepwell.session.hooks.summaries import Summaries
 from tests.device import standing_in
@@ -232,7 +232,7 @@ def test_nan_weights_are_found_in_one_read():
         model[0].bias[:2] = torch.tensor([math.inf, -math.inf])
         model[2].weight[0, 1] = NAN
     with standing_in(), Reads() as reads:
-        assert first_nan_weight({"model": model}) == "2.weight"
+        assert NanCheck({"model": model}).objection() == "parameter '2.weight'"
     assert len(reads.steps) == 1
 
 

@@ -166,7 +166,9 @@ def test_evaluation_does_not_disturb_training():
         return {"size": sum(model(x).abs().sum() for x, _ in runs.loader())}
 
     hook = sw.hooks.Evaluation(evaluate, every_steps=3, averaged=True)
-    assert_same_bits(runs.classifier(None, hooks=[hook]), runs.classifier(None))
+    with pytest.warns(UserWarning, match="average_buffers"):
+        evaluated = runs.classifier(None, hooks=[hook])
+    assert_same_bits(evaluated, runs.classifier(None))
 
 
 @pytest.mark.parametrize(("averaged", "weight"), [(False, -8), (True, -4)])

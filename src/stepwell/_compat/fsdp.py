@@ -25,6 +25,17 @@ class UnitStates:
         """For each shard that has been gathered, the whole parameter that autograd sees."""
         return {each.sharded_param: each._unsharded_param for each in _gathered(self._groups)}
 
+    def held_gradients(self) -> dict[Tensor, list[Tensor]]:
+        """For each shard, the whole gradients that backward passes have left unreduced."""
+        return {
+            each.sharded_param: [
+                gradient
+                for gradient in (each.unsharded_accumulated_grad, each._unsharded_param.grad)
+                if gradient is not None
+            ]
+            for each in _gathered(self._groups)
+        }
+
     def reduce_held_gradients(self) -> None:
         """Do what the end of a backward pass does, for each model that holds whole gradients."""
         for state in self._states:

@@ -18,6 +18,13 @@ def awaits_update(scaler: GradScaler) -> bool:
     return bool(scaler._per_optimizer_states)
 
 
+def takes_found_inf(optimizer: Optimizer) -> bool:
+    """Whether the optimizer's kernels skip a step in which it has a nonzero `found_inf`."""
+    # After a skipped first step, torch's fused SGD goes on from a momentum that it never wrote.
+    is_fused = getattr(optimizer, "_step_supports_amp_scaling", False)
+    return bool(is_fused) and not isinstance(optimizer, torch.optim.SGD)
+
+
 class ShardScaler(GradScaler):
     """A scaler for optimizers that hold both shards and whole parameters.
 

@@ -28,3 +28,8 @@ def unflatten(flat: Tensor, like: Sequence[Tensor]) -> Sequence[Tensor]:
 def is_symbolic(tensor: Tensor) -> bool:
     """Whether it is autograd's zero tensor or a wrapper of `torch.func`, which own no memory."""
     return tensor._is_zerotensor() or torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
+def write_count(tensor: Tensor) -> int:
+    """How often the tensor has been changed in place. Inference tensors keep no count."""
+    return 0 if tensor.is_inference() else tensor._version

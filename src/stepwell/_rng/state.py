@@ -84,6 +84,11 @@ def stateful(value: Any) -> Any:
     return _Adapter(value) if isinstance(value, KINDS) else value
 
 
+def is_generator(stateful_value: object) -> bool:
+    """Whether `stateful` made this of a generator."""
+    return isinstance(stateful_value, _Adapter)
+
+
 class _Adapter:
     def __init__(self, generator: Any) -> None:
         if isinstance(generator, random.SystemRandom):

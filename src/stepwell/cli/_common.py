@@ -12,6 +12,7 @@ from typing import Any
 
 import click
 
+from stepwell._logging import describe
 from stepwell.errors import StepwellError
 
 
@@ -81,11 +82,7 @@ def print_result(step: int | None, metrics: Mapping[str, float], *, as_json: boo
     if as_json:
         print_json({"step": step, "metrics": dict(metrics)})
     else:
-        click.echo(f"After {step} steps: {described(metrics)}".removesuffix(": "))
-
-
-def described(metrics: Mapping[str, float]) -> str:
-    return ", ".join(f"{name} {value:.4g}" for name, value in metrics.items())
+        click.echo(f"After {step} steps: {describe(metrics)}".removesuffix(": "))
 
 
 def shown(path: str | Path, here: Path | None = None) -> str:

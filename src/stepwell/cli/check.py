@@ -8,10 +8,10 @@ from typing import Any
 
 import click
 
+from stepwell._logging import describe
 from stepwell.cli._common import (
     PATH,
     aligned,
-    described,
     dir_option,
     json_option,
     plain_messages,
@@ -82,7 +82,7 @@ def _lines(found: dict[str, Any]) -> Iterator[str]:
             ["steps:", "not known beforehand" if steps is None else f"{steps:,}"],
             ["batch:", _batch(found["batch"])],
             ["first loss:", f"{found['loss']:.4g}"],
-            ["evaluation:", f"{described(evaluation)} (one batch)" if evaluation else "none"],
+            ["evaluation:", f"{describe(evaluation)} (one batch)" if evaluation else "none"],
             ["no gradient:", ", ".join(found["no_gradient"]) or "none"],
         ]
     )

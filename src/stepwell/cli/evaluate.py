@@ -6,11 +6,11 @@ from typing import Any
 
 import click
 
+from stepwell._logging import describe
 from stepwell.cli._common import (
     PATH,
     averaged_option,
     best_option,
-    described,
     json_option,
     plain_messages,
     print_json,
@@ -82,7 +82,7 @@ def evaluate(
             for result in made:
                 results.append(result._asdict())
                 kind = "averaged" if result.averaged else "raw"
-                line = f"{shown(result.checkpoint, here)} ({kind}): {described(result.metrics)}"
+                line = f"{shown(result.checkpoint, here)} ({kind}): {describe(result.metrics)}"
                 if follow or not as_json:
                     click.echo(line, file=stream)
     if not results:

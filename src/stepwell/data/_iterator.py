@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -144,6 +145,10 @@ class ResumableIterator:
         place, snapshot = self._mark or (None, None)
         state = self.state_dict() if place is None else self._to_state(place)
         return state, rng.to_state(snapshot or rng.capture())
+
+    def preserved(self) -> contextlib.AbstractContextManager[None]:
+        """Whatever is drawn in this block, the data's and the global generators go on as before."""
+        return self._source.preserved()
 
     def restart(self) -> None:
         """Have new workers go on from the last batch consumed."""

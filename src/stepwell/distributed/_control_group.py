@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import datetime
 import json
+import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -96,6 +97,19 @@ class ControlGroup:
         """Each rank's `value`, which is any JSON. This waits for all."""
         notes = self.start(what, note=value)().notes
         return [notes.get(rank) for rank in range(self.size)]
+
+    def all_arrive(self, place: str, seconds: float) -> bool:
+        """Whether all ranks make this call between the same two rounds, within `seconds`.
+
+        It is no round, so it disturbs no rank that is elsewhere.
+        """
+        key, deadline = f"arrivals/{self._rounds}/{place}", time.monotonic() + seconds
+        self.store.add(key, 1)
+        while self.store.add(key, 0) < self.size:
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(0.02)
+        return True
 
     def _begin(self, what: str, numbers: list[float]) -> Callable[[], list[float]]:
         def watch() -> None:

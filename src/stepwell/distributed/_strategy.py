@@ -8,10 +8,12 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
+from stepwell._compat.dtensor import local_tensor
 from stepwell._compat.pytree import tree_leaves
 from stepwell._compat.scaler import ShardScaler
 from stepwell._logging import log_line
@@ -72,6 +74,18 @@ class DataParallel(Strategy):
             self.voting.compare_batches(_fingerprint(batch))
         if accumulate > 1:
             self._replicas.set_syncing(number == accumulate)
+
+    def total_weight(self, weight: float | Tensor, loss: Tensor, *, read: bool) -> float | Tensor:
+        # One dtype on all ranks, whether a rank gave a number or a tensor.
+        dtype = torch.float64 if loss.is_cpu else torch.float32
+        total = torch.zeros((), dtype=dtype, device=loss.device).add_(weight)
+        with failure_detection.waiting_for("the weights of the other ranks' batches"):
+            dist.all_reduce(total)
+        return total.item() if read else total
+
+    def gradients(self, params: list[Tensor]) -> list[Tensor]:
+        own = map(local_tensor, super().gradients(params))
+        return [*own, *self._replicas.held_gradients(params)]
 
     def leaves(self, params: list[Tensor]) -> list[Tensor]:
         return self._replicas.leaves(params)

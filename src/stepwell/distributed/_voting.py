@@ -17,8 +17,8 @@ from stepwell.distributed._gradients.all_reduce import OneShotAllReduce
 from stepwell.distributed._health import failure_detection
 
 _OCCASIONS = typing.get_args(Occasion)
-_RARE_FIELDS = ("faults", "stop", "signal", "objection")
-_WIDTH = 3  # numbers for each metric: the total, the count, and the count times the step
+_RARE_FIELDS = ("faults", "stop", "finish", "signal", "objection")
+_WIDTH = 3  # numbers for each metric: the total, the weight, and the weight times the step
 
 
 class GroupVoting:
@@ -77,6 +77,7 @@ class GroupVoting:
             metrics,
             _first_of_each_step(Fault(*each) for note in notes for each in note.get("faults", ())),
             said.get("stop"),
+            said.get("finish"),
             said.get("signal"),
             said.get("objection"),
         )
@@ -100,6 +101,9 @@ class GroupVoting:
         with failure_detection.waiting_for("the other ranks' losses"):
             dist.all_reduce(number, dist.ReduceOp.MIN)
         return number.bool()
+
+    def all_arrive(self, place: str, seconds: float) -> bool:
+        return self._group.all_arrive(place, seconds)
 
     def gather(self, what: str, value: Any) -> list[Any]:
         return self._group.gather(what, value)
@@ -142,7 +146,7 @@ class _MetricColumns:
         for name, own in (item for of_rank in new for item in of_rank.items()):
             cells[name] = [a + b for a, b in zip(cells.get(name, [0] * _WIDTH), own, strict=True)]
         return {
-            name: (round(steps / count), total, int(count))
+            name: (round(steps / count), total, count)
             for name, (total, count, steps) in cells.items()
             if count
         }

@@ -105,7 +105,8 @@ def _outlook(run: Run, directory: Path) -> Findings:
         if (path := latest_checkpoint(directory)) is not None:
             found["notes"] = Record(run.job, run.steps).differences(directory)
             step, state = whole_state(path)
-            session._state.restore(state, path)
+            session._state.note_given()
+            session._state.restore(state, step or 0, path, saved_ranks=1)
             found |= {"would": "resume", "step": step}
     except StepwellError as error:
         found |= {"would": "refuse", "notes": str(error).splitlines()}

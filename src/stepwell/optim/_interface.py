@@ -47,12 +47,14 @@ __all__ = [
     "apply_gradients",
     "backends_of",
     "checked_mask",
+    "forget_parameters",
     "forget_plan",
     "live_statistics",
     "members_of",
     "option_of",
     "parameters_in",
     "raw_weights_of",
+    "skip_step",
     "state_of",
     "unwrap",
     "updates_rows_apart",
@@ -98,6 +100,22 @@ def live_statistics(optimizers: Iterable[Optimizer], models: Iterable[Module]) -
 def apply_gradients(optimizer: FusedOptimizer, inputs: StepInputs) -> None:
     """Make a step from `inputs` and not from `.grad`, without the step hooks."""
     optimizer._apply(parameters_in(optimizer.param_groups), inputs)
+
+
+def skip_step(optimizer: Optimizer) -> None:
+    """Count a step without an update, as `found_inf` would, so that schedules move on."""
+    if (state := state_of(optimizer)) is not None:
+        state.counts.add_step(skipped=True)
+        state.rates.move_to(optimizer.param_groups, state.counts.steps)
+
+
+def forget_parameters(optimizer: Optimizer, params: Iterable[Tensor]) -> None:
+    """Drop what any optimizer keeps for parameters whose group is being removed."""
+    state = state_of(optimizer)
+    for param in params:
+        optimizer.state.pop(param, None)
+        if state is not None:
+            state.extras.pop(param, None)
 
 
 def forget_plan(optimizer: FusedOptimizer) -> None:

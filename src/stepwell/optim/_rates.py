@@ -40,6 +40,9 @@ class Rates:
         """Whether a schedule drives the group at `index`."""
         return index in self._schedules
 
+    def schedule_of(self, index: int) -> Callable[[int], float] | None:
+        return self._schedules.get(index)
+
     def initial(self, index: int) -> float:
         """The rate with which the group at `index` was added."""
         return self._initial.get(index) or float(first_rate(self.default, 0))

@@ -44,7 +44,7 @@ class Buffers:
             ):
                 foreach("copy_")(self._copies, current)
             else:  # a module may also assign a new tensor to its buffer
-                self._places = [(b, name) for b, name in self._candidates if _is_small(b[name])]
+                self._places = [(b, name) for b, name in self._candidates if is_small(b[name])]
                 self._complete = not any(_is_lazy(b[name]) for b, name in self._candidates)
                 if self._complete:
                     self._candidates = self._places
@@ -90,7 +90,7 @@ def small_buffers(models: Iterable[Module]) -> list[_Place]:
         (own_buffers(module), name)
         for module in modules
         for name, buffer in own_buffers(module).items()
-        if (_is_lazy(buffer) or _is_small(buffer)) and name not in non_persistent_buffers(module)
+        if (_is_lazy(buffer) or is_small(buffer)) and name not in non_persistent_buffers(module)
     ]
 
 
@@ -110,7 +110,7 @@ def _is_lazy(buffer: Tensor | None) -> bool:
     return buffer is not None and is_lazy(buffer)
 
 
-def _is_small(buffer: Tensor | None) -> bool:
+def is_small(buffer: Tensor | None) -> bool:
     return (
         buffer is not None
         and not is_lazy(buffer)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 
 from stepwell._rng import state as rng
@@ -19,6 +19,7 @@ class Recovery:
     saves = False  # whether `save` may be called
     saving = False  # whether a save's outcome is yet to be collected
     saved_step: int | None = None  # of the newest checkpoint, on disk or on its way
+    saved_finish: str | None = None  # that checkpoint's reason why the run is finished
 
     def open(self) -> None:
         """Become the folder's one writer."""
@@ -33,6 +34,9 @@ class Recovery:
     def rollback(self) -> None:
         """Load the newest checkpoint in mid-run."""
 
+    def after_init(self) -> None:
+        """The run starts afresh, and `init` has been called."""
+
     def check(self) -> None:
         """Find what cannot be saved now, not after hours of training."""
 
@@ -42,8 +46,8 @@ class Recovery:
     def before_save(self) -> None:
         """Tell the program's listener that a save is coming."""
 
-    def save(self, step: int, metrics: Mapping[str, float]) -> None:
-        """Copy the state, and write it in the background."""
+    def save(self, *, in_loop: bool) -> None:
+        """Copy the state, and write it in the background. `in_loop` is False after the loop."""
 
     def poll(self) -> None:
         """Collect the last save's outcome, if it has one by now."""
@@ -75,6 +79,7 @@ class CheckpointManager(Recovery):
 
     def open(self) -> None:
         self.store.open()
+        self._run_state.note_given()
 
     def close(self, *, wait: bool) -> None:
         self.store.close(wait=wait)
@@ -82,15 +87,18 @@ class CheckpointManager(Recovery):
     def restore(self) -> Path | None:
         if (saved := self.store.load_newest()) is None:
             return None
-        self._run_state.restore(saved.state, saved.path)
+        self._run_state.restore(saved.state, saved.step, saved.path, saved.ranks)
         self._loop_state.restore(saved.state["session"], saved.step, saved.ranks)
-        self.saved_step = saved.step
+        self.saved_step, self.saved_finish = saved.step, self._loop_state.state.finish_reason
         return saved.path
 
     def rollback(self) -> None:
         self.wait()
         if self.restore() is None:
             raise CheckpointError(f"{self.store.directory} has no checkpoint to go back to")
+
+    def after_init(self) -> None:
+        self._run_state.after_init()
 
     def check(self) -> None:
         check_savable(self._run_state.capture({}))
@@ -102,10 +110,15 @@ class CheckpointManager(Recovery):
         with rng.preserved():  # saves by the clock must not change the bits
             self._before_save()
 
-    def save(self, step: int, metrics: Mapping[str, float]) -> None:
+    def save(self, *, in_loop: bool) -> None:
+        step, logged = self._loop_state.state.step, self._loop_state.state.metrics
+        self._run_state.prepare_save(in_loop=in_loop)
         state = self._run_state.capture(self._loop_state.capture())
-        self.store.save(step, state, metrics, background=True)
-        self.saved_step, self.saving = step, True
+        metrics = logged.logged_after(step - 1)
+        provisional = sorted(metrics.keys() & logged.provisional.keys())
+        self.store.save(step, state, metrics, provisional=provisional, background=True)
+        self.saved_step, self.saved_finish = step, self._loop_state.state.finish_reason
+        self.saving = True
 
     def poll(self) -> None:
         self._collect(self.store.poll)

@@ -17,6 +17,7 @@ class Consensus:
     """The loop reports faults and requests here. `RankConsensus` puts them to a vote."""
 
     needs_votes = False
+    pending_finish: str | None = None  # this rank's reason to finish, until a vote takes it
     is_behind = False  # whether there are steps whose losses the ranks have not compared yet
 
     def __init__(self, state: TrainState, faults: FaultHandler) -> None:
@@ -36,6 +37,9 @@ class Consensus:
 
     def request_stop(self, reason: str) -> None:
         self._state.stop(reason)
+
+    def request_finish(self, reason: str) -> None:
+        self._state.finish(reason)
 
     def start_vote(self) -> None:
         """The step's last backward pass is about to run."""
@@ -57,6 +61,10 @@ class Consensus:
     def on_any_rank(self, flag: bool) -> bool:
         """Whether `flag` is true anywhere. This waits for all ranks."""
         return flag
+
+    def all_failed(self, place: str) -> bool:
+        """Whether every rank has failed at this place, so that they can still act together."""
+        return True
 
     def on_all_ranks(self, flag: Tensor) -> Tensor:
         """Whether `flag` is true everywhere, without waiting for its device."""

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, TypeVar
 
-from stepwell._strategy import Entry
+from stepwell._rng import state as rng
+from stepwell._strategy import Entry, Stateful
 from stepwell._timer import Timer, crosses
 from stepwell.hook import Hook
 from stepwell.session._loop import Loop
@@ -25,8 +26,8 @@ def context_of(session: Session) -> HookContext:
 class HookContext:
     """Hides whether losses are deferred and whether there are other ranks."""
 
-    def __init__(self, loop: Loop) -> None:
-        self._loop = loop
+    def __init__(self, loop: Loop, generators: Iterable[Stateful]) -> None:
+        self._loop, self._generators = loop, list(generators)  # those of the session's `state=`
         self.is_chief = loop.strategy.rank == 0
         self.accumulate = loop.accumulate
         self.stop_lag = int(loop.consensus.needs_votes)  # steps that may follow a request to stop
@@ -39,6 +40,24 @@ class HookContext:
     def is_due(self, timer: Timer) -> bool:
         """Whether a periodic hook is to fire after the step just finished."""
         return self._loop.hooks.is_due(timer)
+
+    @contextlib.contextmanager
+    def firing(self, hook: Hook, timer: Timer, *, at_end: bool = False) -> Iterator[None]:
+        """Surrounds a periodic hook's work. Off its schedule, that must leave no trace on a run."""
+        state = self._loop.state
+        if at_end or not timer.is_due(state):
+            self.reduce_metrics(hook)
+            before = dict(self.metrics.entries)
+            with self.preserving_generators(), contextlib.ExitStack() as stack:
+                for generator in self._generators:
+                    stack.callback(generator.load_state_dict, generator.state_dict())
+                yield
+            self.reduce_metrics(hook)
+            if self.metrics.mark_provisional(before) and at_end and not state.is_paused:
+                self._loop.save_requested = True  # the last checkpoint may be from just before
+        else:
+            yield
+        timer.restart(state.step)
 
     def crossed(self, period: int | None) -> bool:
         """Whether the step just finished reached a multiple of `period`."""
@@ -58,8 +77,8 @@ class HookContext:
         return 0 if batches is None else batches.data.finished_epochs
 
     def stop_on_all_ranks(self, reason: str) -> None:
-        """Stop at once, for a reason that every rank sees after the same step."""
-        self._loop.state.stop(reason)
+        """Stop at once, at a limit that every rank sees after the same step."""
+        self._loop.state.reach_limit(reason)
 
     # Metrics
 
@@ -87,16 +106,21 @@ class HookContext:
         self._loop.flush_and_check()
 
     def reduced_entry(self, name: str) -> Entry | None:
-        """A metric's latest entry, which is the same on all ranks. All must ask for it."""
+        """A metric's latest entry that counts, the same on all ranks. All must ask for it."""
         loop = self._loop
         if not loop.consensus.is_reduced(name):
             loop.sync("the metrics")
             loop.flush_and_check()
         elif loop.losses.is_unread(name):
             loop.flush_and_check()
-        return self.metrics.entries.get(name)
+        return self.metrics.confirmed(name)
 
     # Evaluating and saving
+
+    def preserving_generators(self) -> contextlib.AbstractContextManager[None]:
+        """A block after which the global generators, and those of the data, are as before."""
+        batches = self._loop.batches
+        return rng.preserved() if batches is None else batches.data.preserved()
 
     def evaluating(self) -> contextlib.AbstractContextManager[object]:
         """A block in which ranks may make different numbers of forward passes."""

@@ -36,7 +36,9 @@ class HookRunner:
         self.named = named_hooks(hooks)
         self._all = [_Scheduled(hook, _plain_timer(hook)) for hook in self.named.values()]
         self._by_id = {id(each.hook): each for each in self._all}  # a hook may not be hashable
-        self._early = [each for each in self._all if _overrides(each.hook, "before_step")]
+        self._early = [each for each in self._all if overrides(each.hook, "before_step")]
+        self.at_update = [hook for hook in self.named.values() if overrides(hook, "before_update")]
+        self._unfired: set[str] = set()  # as restored: those whose last `fire` is before the step
         self._timers = [(hook, t) for hook in self.named.values() if (t := timer_of(hook))]
         self.pending: list[_Scheduled] = []  # those yet to see the step just finished
         self.cut_short: list[_Scheduled] = []  # the hook that raised, and those after it
@@ -47,16 +49,20 @@ class HookRunner:
             each.hook.begin(self._session)
 
     def after_restore(self) -> None:
-        for each in self._all:
+        for name, each in zip(self.named, self._all, strict=True):
             each.wake_step = each.early_step = 0
             if (timer := timer_of(each.hook)) is not None:
-                timer.restart(self._state.step)
+                timer.restart(-1 if name in self._unfired else self._state.step)
             each.hook.after_restore(self._session)
 
     def before_step(self) -> None:
         for each in self._early:
             if self._state.step >= each.early_step:
                 each.hook.before_step(self._session)
+
+    def before_update(self) -> None:
+        for hook in self.at_update:
+            hook.before_update(self._session)
 
     def note_step(self) -> None:
         """A step has finished, which every hook is to see."""
@@ -79,8 +85,9 @@ class HookRunner:
             self.running = False
 
     def end(self) -> None:
-        for each in self._all:
+        for index, each in enumerate(self._all):
             self.pending = []  # what one hook's `end` logs, those after it see in their own
+            self.cut_short = self._all[index:]
             each.hook.end(self._session)
 
     def is_due(self, timer: Timer) -> bool:
@@ -111,11 +118,16 @@ class HookRunner:
 
     def state_dict(self) -> dict[str, list[str]]:
         pairs = zip(self.named, self._all, strict=True)
-        return {"owed": [name for name, each in pairs if each in self.pending]}
+        timers = ((name, timer_of(hook)) for name, hook in self.named.items())
+        return {
+            "owed": [name for name, each in pairs if each in self.pending],
+            "unfired": [name for name, t in timers if t and t.fired_step != self._state.step],
+        }
 
     def load_state_dict(self, state: dict[str, list[str]]) -> None:
         pairs = zip(self.named, self._all, strict=True)
         self.pending = [each for name, each in pairs if name in state.get("owed", ())]
+        self._unfired = set(state.get("unfired", ()))
 
 
 def named_hooks(hooks: Iterable[Hook]) -> dict[str, Hook]:
@@ -128,9 +140,9 @@ def named_hooks(hooks: Iterable[Hook]) -> dict[str, Hook]:
     return named
 
 
-def _overrides(hook: Hook, method: str, base: type[Hook] = Hook) -> bool:
+def overrides(hook: Hook, method: str, base: type[Hook] = Hook) -> bool:
     return getattr(getattr(hook, method), "__func__", None) is not getattr(base, method)
 
 
 def _plain_timer(hook: Hook) -> Timer | None:
-    return None if _overrides(hook, "after_step", PeriodicHook) else timer_of(hook)
+    return None if overrides(hook, "after_step", PeriodicHook) else timer_of(hook)

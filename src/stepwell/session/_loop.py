@@ -20,7 +20,7 @@ from torch.optim import Optimizer
 from stepwell._rng import state as rng
 from stepwell._strategy import Occasion, Strategy
 from stepwell.data._iterator import END
-from stepwell.errors import NonFiniteError, StepwellError
+from stepwell.errors import ClusterError, NonFiniteError, StepwellError
 from stepwell.session._batches import Batches
 from stepwell.session._buffers import Buffers
 from stepwell.session._checkpoint_manager import Recovery
@@ -29,8 +29,9 @@ from stepwell.session._faults import FaultHandler
 from stepwell.session._hook_runner import HookRunner
 from stepwell.session._losses import LossMonitor
 from stepwell.session._minimizer import Loss, Minimizer
-from stepwell.session._nan_weights import PoisonedWeights, first_nan_weight
+from stepwell.session._nan_weights import NanCheck, PoisonedWeights, refusal
 from stepwell.session._retries import RECOVERABLE
+from stepwell.session._schedulers import Schedulers
 from stepwell.session._signals import Signals
 from stepwell.session._train_state import StepState, TrainState
 
@@ -54,12 +55,15 @@ class Loop:
     recovery: Recovery
     hooks: HookRunner
     minimizer: Minimizer
+    schedulers: Schedulers
     faults: FaultHandler
     signals: Signals
     buffers: Buffers
+    nan_check: NanCheck
     batches: Batches | None  # None without data
     models: Mapping[str, Module]
     accumulate: int
+    marks_generators: bool  # whether they may be drawn from in a step that is then given up
     resumable: bool  # whether the run has a folder
     step_limits: Sequence[int]
     log_line: Callable[[str], None]
@@ -75,8 +79,8 @@ class Loop:
 
     # Entering and leaving
 
-    def start(self, init: Callable[[], int], *, announce: bool) -> None:
-        """Restore the run, or else call `init`, which returns the step to begin at."""
+    def start(self, init: Callable[[], int], *, announce: bool) -> bool:
+        """Restore the run, or else call `init` for the step to begin at. Say if the run is new."""
         self.hooks.begin()
         if (path := self.recovery.restore()) is not None:
             self.consensus.reset()
@@ -84,7 +88,10 @@ class Loop:
                 self.log_line(f"Resuming from {path}")
         elif self.strategy.owns_state:
             self.state.start_at(init())
+            self.recovery.after_init()
             self.strategy.after_init()
+        if self.recovery.saves:
+            self.nan_check.start()
         if self.faults.policy == "skip" or (self.accumulate > 1 and self.resumable):
             self.buffers.track(self.models.values())
         self._after_restore()
@@ -93,6 +100,7 @@ class Loop:
             self.signals.install()
         self.has_started = True
         self.finish_pending()
+        return path is None and self.strategy.owns_state
 
     def end(self) -> None:
         """The `with` block is being left without an exception."""
@@ -108,9 +116,17 @@ class Loop:
                 "those steps again, and they were not saved. Leave it with session.request_stop()."
             )
         self.state.step = self.strategy.stop(self.state.step)
-        self.hooks.end()
+        try:
+            self.hooks.end()
+        except Exception as error:
+            if len(self.hooks.cut_short) > 1:  # the last hook is the one that saves
+                self._save_before_raising(error, "end")
+            raise
         self.exit_if_signalled()
-        self.sync("the end of the run")  # for what the hooks have logged
+        finish_reason = self.state.finish_reason
+        self.sync("the end of the run")  # for what the hooks have logged or requested
+        if self.state.finish_reason != finish_reason:
+            self.save_now()
         self.strategy.finish()
 
     def exit_if_signalled(self) -> None:
@@ -153,7 +169,12 @@ class Loop:
                     batch = data.next()
                 if batch is not END:
                     current.batch = batch
-                    self._start_batch()
+                    try:
+                        self._start_batch()
+                    except Exception as error:
+                        self._leave_step()
+                        self._save_before_raising(error, "before_step")
+                        raise
                     yield batch
                     if current.micro_batches == self.accumulate:
                         self._finish_step()
@@ -163,7 +184,7 @@ class Loop:
                     self.catch_up()
                     if not self._act_on_late_fault():
                         state.epoch, state.skipped_batches = data.finished_epochs, []
-                        state.stop(f"finished epoch {state.epoch}")
+                        state.reach_limit(f"finished epoch {state.epoch}")
         except GeneratorExit:
             # A break, or an exception on its way out. Hooks wait until it is clear which.
             # An older iterator may be collected at any time, and the step is not its own.
@@ -231,7 +252,7 @@ class Loop:
             states = (model.state_dict() for model in self.models.values())
             self.save_requested = any(is_lazy(v) for each in states for v in each.values())
         if batches is not None:
-            batches.data.mark(generators=batches.data.may_draw or self.accumulate > 1)
+            batches.data.mark(generators=batches.data.may_draw or self.marks_generators)
         elif self.accumulate > 1:
             current.start_rng = rng.capture()
 
@@ -242,15 +263,15 @@ class Loop:
             raise StepwellError("session.run() cannot be called within another step")
         self.strategy.begin_batch(state.step, current.batch, count, self.accumulate)
         if count == 1:
-            current.stepped, current.fault = False, None
-            current.loss_names.clear()
-            current.fed.clear()
+            current.begin()
             state.epoch_before_step = state.epoch
+            if state.metrics.provisional:
+                state.metrics.retract_provisional()
             if self.buffers.are_tracked:
                 self.buffers.keep()
             self.hooks.before_step()
 
-    def minimize(self, loss: Loss, optimizer: Optimizer | str | None) -> None:
+    def minimize(self, loss: Loss, optimizer: Optimizer | str | None, weight: object) -> None:
         current, minimizer, faults = self.current, self.minimizer, self.faults
         if not current.micro_batches:
             raise StepwellError(
@@ -260,6 +281,8 @@ class Loop:
         if (  # the usual case, without the calls that the others need
             self._is_plain
             and optimizer is None
+            and weight is None
+            and not current.is_weighted
             and current.fault is None
             and type(loss) is Tensor
             and loss.is_cpu
@@ -268,11 +291,12 @@ class Loop:
             and math.isfinite(number)
         ):
             self.state.metrics.record(self.state.step + 1, "loss", number)
-            current.loss_names["loss"] = None
+            current.loss_names["loss"], current.is_weighted = None, False
             minimizer.backward_and_step(loss)
             return
         chosen, parts, total = minimizer.read(loss, optimizer)
-        self.losses.record(parts)
+        weight = minimizer.admit(chosen, weight, total)
+        self.losses.record(parts, weight)
         if faults.late is not None:
             self._check_late_fault()
             return  # the step will be rolled back
@@ -280,7 +304,7 @@ class Loop:
             self.consensus.start_vote()
         # Ranks go on even after a fault, since the others will wait for their gradients.
         if faults.allows_update or self.consensus.needs_votes:
-            minimizer.backward(total, chosen, alone=optimizer is not None)
+            minimizer.backward(total, chosen, weight, alone=optimizer is not None)
         if is_last:
             minimizer.reduce(chosen)
             self.consensus.finish_vote()
@@ -297,7 +321,7 @@ class Loop:
             self._act_on_late_fault()
         elif current.fault is not None and self._must_roll_back():
             # NaN weights come from the step before, whose loss was still finite.
-            were_nan = self.consensus.on_any_rank(first_nan_weight(self.models) is not None)
+            were_nan = self.consensus.on_any_rank(self.nan_check.has_nan_weight())
             self._roll_back(current.fault.message, bad_step=self.state.step - were_nan)
         else:
             self._count_step()
@@ -311,7 +335,10 @@ class Loop:
             losses.end_step(counted=True)
         if self.minimizer.pending and faults.allows_update:  # as when the data ran out in mid-step
             self.minimizer.apply(self.minimizer.optimizers, current.micro_batches)
-        state.advance_to(self.strategy.next_step(state.step))
+        step = self.strategy.next_step(state.step)
+        if self.schedulers.named:
+            self.schedulers.step(step - state.step)
+        state.advance_to(step)
         if current.fault is not None:
             self._undo_step()
         elif faults.retries.count and not (losses.has_unread_losses or self.consensus.is_behind):
@@ -319,7 +346,9 @@ class Loop:
         current.micro_batches, current.unsafe_to_save = 0, faults.needs_rollback
         self.hooks.note_step()
         if self.batches is not None:
-            state.epoch = self.batches.data.finished_epochs
+            state.epoch = epoch = self.batches.data.finished_epochs
+            if epoch != state.epoch_before_step:  # so that hooks know the last step
+                self._note_limits()
         if self.strategy.stop_reason is not None:
             state.stop(self.strategy.stop_reason)
 
@@ -351,13 +380,30 @@ class Loop:
                 raise
             state.stop_reason = reason
             self._roll_back(str(error).partition(",")[0], bad_step=state.step - 1)
-        except Exception:
-            was_saving = len(self.hooks.cut_short) == 1  # the last hook is the one that saves
-            if was_saving or self.consensus.needs_votes or not self.signals.explain_failure():
+        except Exception as error:
+            if len(self.hooks.cut_short) == 1:  # the last hook is the one that saves
                 raise
-            # As a rule, an evaluation whose workers the signal killed. It is repeated on resume.
-            self.hooks.pending = self.hooks.cut_short
-            self.exit_if_signalled()
+            self.hooks.pending = self.hooks.cut_short  # which a resumed run calls
+            if not self.consensus.needs_votes and self.signals.explain_failure():
+                self.exit_if_signalled()  # as a rule, it has killed an evaluation's workers
+            self._save_before_raising(error, "after_step")
+            self.hooks.pending = []
+            raise
+
+    def _save_before_raising(self, error: Exception, moment: str) -> None:
+        """A hook has failed between two steps, which is no reason to lose the finished ones."""
+        recovery, step = self.recovery, self.state.step
+        is_at_stake = recovery.saves and (recovery.saved_step or 0) != step
+        if not is_at_stake or isinstance(error, NonFiniteError | ClusterError):
+            return
+        try:
+            if self.consensus.all_failed(moment):
+                self.save_now()
+        except Exception as later:
+            error.add_note(f"Step {step} could not be saved either: {later!r}")
+        else:
+            if recovery.saved_step == step:
+                error.add_note(f"Step {step} was saved, and the run resumes from it.")
 
     # A step that the program leaves
 
@@ -380,19 +426,18 @@ class Loop:
             self._count_step()
             self._note_limits()
             return
-        unused = current.micro_batches == 1 and not current.loss_names and current.fault is None
+        unused = current.micro_batches == 1 and not current.minimized_batch
         self._abandon_step()
         # Without an optimizer there is no telling whether the batch was trained on.
         if unused and self.batches is not None and self.reader and self.minimizer.optimizers:
             self.batches.give_back()
 
     def _ran_out(self) -> bool:
-        """Whether this is a short last step, and `minimize` has had each of its batches."""
+        """Whether this is a short last step, and `minimize` has had its last batch."""
         if self.consensus.needs_votes:  # finishing it takes all ranks; this one may leave alone
             return False
-        counts = (self.state.metrics.entries[name][2] for name in self.current.loss_names)
-        is_last = self.batches is not None and self.batches.data.exhausted
-        return is_last and self.current.micro_batches in counts
+        current, is_last = self.current, self.batches is not None and self.batches.data.exhausted
+        return is_last and current.minimized_batch == current.micro_batches and not current.fault
 
     def _abandon_step(self) -> None:
         with contextlib.suppress(RuntimeError):  # the device itself may be what has failed
@@ -414,9 +459,9 @@ class Loop:
         """Let `should_stop` know of the end without another pass through the loop."""
         for limit in self.step_limits:
             if self.state.step >= limit:
-                self.state.stop(f"reached step {limit}")
+                self.state.reach_limit(f"reached step {limit}")
         if self.batches is not None and self.batches.data.exhausted:
-            self.state.stop(f"finished epoch {self.batches.data.finished_epochs}")
+            self.state.reach_limit(f"finished epoch {self.batches.data.finished_epochs}")
 
     # Losses that are read late
 
@@ -477,22 +522,20 @@ class Loop:
             if recovery.saved_step != step:
                 self.log_line(f"Step {step} is not saved, since the next one was left half made.")
             return
-        own = None if self.faults.policy == "ignore" else first_nan_weight(self.models)
-        if name := self.sync("a save", own):
-            raise PoisonedWeights(
-                f"The parameter {name!r} holds NaN after step {step}, which was not saved. "
-                "An optimizer with skip_nonfinite=True does not apply such gradients."
-            )
+        own = None if self.faults.policy == "ignore" else self.nan_check.objection()
+        if objection := self.sync("a save", own):
+            raise refusal(objection, step)
         recovery.before_save()
         self.losses.flush()  # for what the listener has logged
-        recovery.save(step, state.metrics.logged_after(step - 1))
+        recovery.save(in_loop=self.hooks.running or self.signals.received is not None)
         if not background:
             recovery.wait()
 
     def save_now(self) -> None:
         """Have the last finished step on disk."""
-        self.recovery.wait()
-        if self.recovery.saved_step != self.state.step:
+        state, recovery = self.state, self.recovery
+        recovery.wait()
+        if (recovery.saved_step, recovery.saved_finish) != (state.step, state.finish_reason):
             self.save(background=False)
 
     def _must_roll_back(self) -> bool:
@@ -549,6 +592,7 @@ class Loop:
     def _after_restore(self) -> None:
         state, strategy = self.state, self.strategy
         state.start_at(strategy.join(state.step))
+        self.schedulers.after_restore()
         self.hooks.after_restore()
         if strategy.needs_checkpoint and self.recovery.saved_step is None:
             self.save(background=False)

@@ -13,6 +13,7 @@ from torch.nn import Module
 from stepwell._rng import state as rng
 from stepwell.data._iterator import ResumableIterator
 from stepwell.session._buffers import small_buffers
+from stepwell.session._consensus import Consensus
 from stepwell.session._hook_runner import HookRunner
 from stepwell.session._train_state import StepState, TrainState
 
@@ -24,6 +25,7 @@ class LoopState:
     state: TrainState
     current: StepState
     hooks: HookRunner
+    consensus: Consensus
     data: ResumableIterator | None
     scaler: GradScaler | None
     rank: int
@@ -40,6 +42,7 @@ class LoopState:
             **self.state.state_dict(),
             **self.hooks.state_dict(),
             "losses": [] if current.abandoned else list(current.loss_names),
+            "pending_finish": self.consensus.pending_finish,
             "data": data,
             "scaler": self.scaler and self.scaler.state_dict(),
             "generators": generators,
@@ -49,6 +52,7 @@ class LoopState:
         self.state.load_state_dict(saved, step)
         self.hooks.load_state_dict(saved)
         self.current.loss_names = dict.fromkeys(saved.get("losses", ()))
+        self.consensus.pending_finish = saved.get("pending_finish")
         if self.data is not None and saved.get("data"):
             self.data.load_state_dict(saved["data"])
         if self.scaler is not None and saved.get("scaler"):

@@ -19,6 +19,7 @@ from stepwell.session._faults import FaultHandler, StepOutcome
 from stepwell.session._metrics import Recorder, check_name, one_number
 from stepwell.session._nan_weights import any_nan_weight
 from stepwell.session._train_state import StepState, TrainState
+from stepwell.session._weighting import Weight
 
 
 class LossMonitor(Protocol):
@@ -35,7 +36,7 @@ class LossMonitor(Protocol):
     def recorder(self) -> Recorder:
         """What `Session.log` writes to and `Session.metrics` reads."""
 
-    def record(self, parts: Mapping[str, Tensor]) -> None:
+    def record(self, parts: Mapping[str, Tensor], weight: Weight | None) -> None:
         """Take in the losses of one call of `minimize`, before its backward pass."""
 
     def flush(self) -> None:
@@ -60,15 +61,22 @@ class EagerLosses:
         self._state, self._current, self._consensus = state, current, consensus
         self._checks = faults.policy != "ignore"
 
-    def record(self, parts: Mapping[str, Tensor]) -> None:
+    def record(self, parts: Mapping[str, Tensor], weight: Weight | None) -> None:
         step, current = self._state.step + 1, self._current
+        weight = 1 if weight is None else float(weight)
+        if math.isnan(weight):
+            self._consensus.report_fault(_bad_weight(step))
+        if not weight > 0:
+            if self._consensus.needs_votes:  # other ranks' values will come under these names
+                current.loss_names.update(dict.fromkeys(parts))
+            return
         for name, part in parts.items():
             value = part.item() if self._checks else part
             if type(value) is float and not math.isfinite(value):
                 self._consensus.report_fault(_fault(name, value, step))
             # Until a vote a rank's fault is not the step's, so there NaN goes on into the mean.
             if current.fault is None:
-                self.recorder.record(step, name, value)
+                self.recorder.record(step, name, value, weight)
                 current.loss_names[name] = None
 
     def flush(self) -> None:
@@ -112,12 +120,12 @@ class DeferredLosses:
     def has_unread(self) -> bool:
         return bool(self.recorder.unread)
 
-    def record(self, parts: Mapping[str, Tensor]) -> None:
+    def record(self, parts: Mapping[str, Tensor], weight: Weight | None) -> None:
         # A step whose first losses were judged is judged to its end. Ranks judge only together.
         if self._was_flushed and not self._consensus.needs_votes:
             self.flush()
             if self._faults.late is None:
-                self._eager.record(parts)
+                self._eager.record(parts, weight)
             return
         policy, step = self._faults.policy, self._state.step + 1
         if policy == "rollback" and (self._weights_were_nan is None or self._current.stepped):
@@ -125,10 +133,13 @@ class DeferredLosses:
         copies = [_copy(part) for part in parts.values()]
         were_nan = False if self._weights_were_nan is None else self._weights_were_nan
         for name, copy in zip(parts, copies, strict=True):
-            self.recorder.append(_Value("loss", step, name, copy, were_nan))
+            self.recorder.append(_Value("loss", step, name, copy, weight, were_nan))
         self.has_unread_losses = True
         if policy == "skip" and self._buffers:
-            is_finite = self._consensus.on_all_ranks(gathered(copies).isfinite().all())
+            is_finite = gathered(copies).isfinite().all()
+            if weight is not None:
+                is_finite = (is_finite & (weight > 0)) | (weight == 0)
+            is_finite = self._consensus.on_all_ranks(is_finite)
             self._is_finite = is_finite if self._is_finite is None else is_finite & self._is_finite
 
     def flush(self) -> None:
@@ -151,14 +162,19 @@ class DeferredLosses:
     def _enter(self, step: int, values: Iterator[_Value]) -> StepOutcome:
         fault, names = None, dict[str, None]()
         for each in values:
-            if each.kind == "loss":
-                is_bad = self._faults.policy != "ignore" and not math.isfinite(each.value)
-                if is_bad and fault is None:
-                    fault = _fault(each.name, each.value, step, each.weights_were_nan)
-                if fault is not None and not self._consensus.needs_votes:
-                    continue
+            if each.kind != "loss":
+                self.recorder.pass_on(each)
+                continue
+            if each.weight is not None and math.isnan(each.weight):
+                fault, each = fault or _bad_weight(step), each._replace(value=math.nan, weight=1)
+            has_weight = each.weight != 0
+            if has_weight and self._faults.policy != "ignore" and not math.isfinite(each.value):
+                fault = fault or _fault(each.name, each.value, step, each.weights_were_nan)
+            # Until a vote a rank's fault is not the step's, and others may have this loss.
+            if self._consensus.needs_votes or (has_weight and fault is None):
                 names[each.name] = None
-            self.recorder.pass_on(each)
+                if has_weight:
+                    self.recorder.pass_on(each)
         return StepOutcome(step, names, fault)
 
 
@@ -167,6 +183,7 @@ class _Value(NamedTuple):
     step: int
     name: str
     value: Any
+    weight: Any = None  # of a loss: the number of items that it is the mean of
     weights_were_nan: Any = False  # of a loss: whether the weights that gave it held NaN
 
 
@@ -178,8 +195,8 @@ class _Queue(Recorder):
         self._values: list[_Value] = []
         self.unread: set[str] = set()
 
-    def record(self, step: int, name: str, value: Any) -> None:
-        self._add(_Value("in step", step, name, value))
+    def record(self, step: int, name: str, value: Any, weight: float = 1) -> None:
+        self._add(_Value("in step", step, name, value, weight))
 
     def record_late(self, step: int, name: str, value: Any) -> None:
         self._add(_Value("after step", step, name, value))
@@ -194,11 +211,13 @@ class _Queue(Recorder):
         values, self._values = self._values, []
         self.unread.clear()
         numbers = iter(read([part for each in values for part in each[3:]]))
-        return [_Value(*each[:3], next(numbers), next(numbers)) for each in values]
+        return [_Value(*each[:3], *itertools.islice(numbers, 3)) for each in values]
 
     def pass_on(self, known: _Value) -> None:
-        record = self._target.record_late if known.kind == "after step" else self._target.record
-        record(known.step, known.name, known.value)
+        if known.kind == "after step":
+            self._target.record_late(known.step, known.name, known.value)
+        else:
+            self._target.record(known.step, known.name, known.value, known.weight or 1)
 
     def _add(self, logged: _Value) -> None:
         value = logged.value
@@ -232,6 +251,10 @@ class _Queue(Recorder):
 def _fault(name: str, value: float, step: int, weights_were_nan: bool = False) -> Fault:
     label = "loss" if name == "loss" else f"loss {name!r}"
     return Fault(f"The {label} is {value} in step {step}", step, weights_were_nan)
+
+
+def _bad_weight(step: int) -> Fault:
+    return Fault(f"The weight given to minimize() is negative or not finite in step {step}", step)
 
 
 def _copy(value: Tensor) -> Tensor:

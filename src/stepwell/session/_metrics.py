@@ -24,8 +24,8 @@ class Recorder(Mapping[str, float]):
     """
 
     @abc.abstractmethod
-    def record(self, step: int, name: str, value: Any) -> None:
-        """Take in a value that was logged during `step`."""
+    def record(self, step: int, name: str, value: Any, weight: float = 1) -> None:
+        """Take in a value that was logged during `step`. Its weight in the mean is above 0."""
 
     def record_late(self, step: int, name: str, value: Any) -> None:
         """Take in a value that was logged after `step` had finished."""
@@ -43,20 +43,22 @@ class Metrics(Recorder):
 
     def __init__(self) -> None:
         self.entries: dict[str, Entry] = {}
+        # Values that were taken only because the run stopped, each with the entry it replaced.
+        self.provisional: dict[str, Entry | None] = {}
         self._restored: dict[str, Entry] = {}
         self._watchers: list[Callable[[str, Entry | None], object]] = []
         self._followers: list[Callable[[int, Iterable[str]], object]] = []
 
-    def record(self, step: int, name: str, value: Any) -> None:
+    def record(self, step: int, name: str, value: Any, weight: float = 1) -> None:
         if type(value) is not float:
             value = one_number(name, value)
         last = self.entries.get(name)
         if last is not None and last[0] == step:
-            self.entries[name] = (step, last[1] + value, last[2] + 1)
+            self.entries[name] = (step, last[1] + value * weight, last[2] + weight)
             return
         if last is None:
             check_name(name)
-        self.entries[name] = (step, value, 1)
+        self.entries[name] = (step, value * weight, weight)
         if last is None or last[0] != step - 1:
             for watcher in self._watchers:
                 watcher(name, last)
@@ -81,6 +83,27 @@ class Metrics(Recorder):
     def move(self, step: int, to: int) -> None:
         """File the values of `step` under another number."""
         self.entries.update({n: (to, *e[1:]) for n, e in self.entries.items() if e[0] == step})
+
+    def mark_provisional(self, before: Mapping[str, Entry]) -> bool:
+        """Mark what was entered since the entries were `before`, and say whether anything was."""
+        new = [name for name, entry in self.entries.items() if entry is not before.get(name)]
+        for name in new:
+            self.provisional.setdefault(name, before.get(name))
+        return bool(new)
+
+    def confirmed(self, name: str) -> Entry | None:
+        """The latest entry that a run without stops would have too."""
+        return self.provisional[name] if name in self.provisional else self.entries.get(name)
+
+    def retract_provisional(self) -> None:
+        """The run goes on."""
+        provisional, self.provisional = self.provisional, {}
+        for name, replaced in provisional.items():
+            self._restored.pop(name, None)
+            if replaced is None:
+                self.entries.pop(name, None)
+            else:
+                self.entries[name] = replaced
 
     def watch(self, watcher: Callable[[str, Entry | None], object]) -> None:
         """Tell `watcher` of each name that is new or back after a gap, with its previous entry."""
@@ -129,12 +152,12 @@ class LocalMetrics(Recorder):
         self._unsent: dict[int, dict[str, Entry]] = {}  # by step, in order
         self._sent: dict[str, Entry] = {}  # in the vote under way
 
-    def record(self, step: int, name: str, value: Any) -> None:
+    def record(self, step: int, name: str, value: Any, weight: float = 1) -> None:
         if type(value) is not float:
             value = one_number(name, value)
         check_name(name)
         row = self._unsent.setdefault(step, {})
-        row[name] = _joined(row.get(name), (step, value, 1))
+        row[name] = _joined(row.get(name), (step, value * weight, weight))
 
     def send_latest(self) -> dict[str, Entry]:
         """Hand over each name's latest entry."""

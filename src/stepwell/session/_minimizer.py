@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Callable, Mapping
+from typing import Any
 
+import torch
 from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
@@ -11,7 +14,10 @@ from torch.optim import Optimizer
 from stepwell._compat.scaler import awaits_update
 from stepwell._strategy import Strategy
 from stepwell.errors import StepwellError
+from stepwell.optim._interface import skip_step
+from stepwell.session import _weighting
 from stepwell.session._train_state import StepState
+from stepwell.session._weighting import RunningMean, Weight
 
 Loss = Tensor | Mapping[str, Tensor]
 Chosen = Mapping[str, Optimizer]
@@ -27,12 +33,24 @@ class Minimizer:
         scaler: GradScaler | None,
         strategy: Strategy,
         current: StepState,
+        *,
+        before_update: Callable[[], None] | None,
+        is_deferred: bool,
     ) -> None:
         self.optimizers = optimizers
         self.pending: dict[str, Optimizer] = {}  # those with gradients not yet applied
-        self.is_plain = len(optimizers) == 1 and accumulate == 1 and scaler is None
+        self.is_plain = len(optimizers) == 1 and accumulate == 1 and not (scaler or before_update)
+        self._means: dict[str, RunningMean] = {}  # of those, where the batches have weights
+        self._before_update, self._is_deferred = before_update, is_deferred
         self._accumulate, self._scaler = accumulate, scaler
         self._strategy, self._current = strategy, current
+
+    def setup(self, cleanup: contextlib.ExitStack) -> None:
+        """Watch for the steps that the program makes itself."""
+        for optimizer in self.optimizers.values():
+            cleanup.enter_context(optimizer.register_step_post_hook(self._note_step))
+            if self._before_update is not None:
+                cleanup.enter_context(optimizer.register_step_pre_hook(self._before_own_step))
 
     def read(
         self, loss: Loss, optimizer: Optimizer | str | None
@@ -54,16 +72,34 @@ class Minimizer:
         total = sum(others, first)
         return chosen, {**parts, name: total}, total
 
-    def backward(self, total: Tensor, chosen: Chosen, *, alone: bool) -> None:
+    def admit(self, chosen: Chosen, weight: object, loss: Tensor) -> Weight | None:
+        """Refuse a call that does not fit the step's earlier ones, and return its weight."""
+        current = self._current
+        if current.is_weighted not in (None, weight is not None):
+            raise StepwellError(
+                "minimize() was called both with and without weight= in one step. Give each call "
+                "a weight; for a batch with nothing to count, that is 0."
+            )
+        if self._accumulate > 1 and (again := current.applied.intersection(chosen)):
+            current.unsafe_to_save = True
+            raise StepwellError(
+                f"minimize() was called twice in one batch for the optimizer {min(again)!r}, which "
+                f"under accumulate={self._accumulate} makes one update in a step. Add the losses "
+                "up, or pass them in one call as a dict."
+            )
+        if weight is not None:
+            weight = _weighting.checked_weight(weight, loss, may_wait=self._is_deferred)
+        current.is_weighted, current.minimized_batch = weight is not None, current.micro_batches
+        return weight
+
+    def backward(self, loss: Tensor, chosen: Chosen, weight: Weight | None, *, alone: bool) -> None:
         """Add the loss's share to the gradients: with `alone`, only to those of `chosen`."""
-        share = total if self._accumulate == 1 else total / self._accumulate
-        if self._scaler is not None:
-            share = self._scaler.scale(share)
-        if alone:
-            trained = [p for p in parameters(*chosen.values()) if p.requires_grad]
-            share.backward(inputs=self._strategy.leaves(trained))
+        if weight is None:
+            self._backward(
+                loss if self._accumulate == 1 else loss / self._accumulate, chosen, alone
+            )
         else:
-            share.backward()
+            self._backward_weighted(loss, chosen, weight, alone)
         self.pending.update(chosen)
         self._strategy.after_backward(chosen.values())
 
@@ -74,23 +110,28 @@ class Minimizer:
 
     def apply(self, chosen: Chosen, batches: int) -> None:
         """Step on the mean gradient of `batches` batches, where there are gradients to apply."""
-        scaled = False
-        for name in chosen:
-            if (due := self.pending.pop(name, None)) is None:
-                continue
-            self._strategy.reduce_gradients(due)
-            if batches != self._accumulate:  # the data ran out in mid-step
-                for gradient in _gradients(due):
-                    gradient.mul_(self._accumulate / batches)
-            if self._scaler is not None and _gradients(due):
-                self._scaler.step(due)
-                scaled = True
+        due = {name: self.pending[name] for name in chosen if name in self.pending}
+        for name, optimizer in due.items():
+            self._strategy.reduce_gradients(optimizer)
+            count = self._means[name].batches if name in self._means else batches
+            if count != self._accumulate:  # as when the data ran out in mid-step
+                _weighting.rescale(_gradients(optimizer), self._accumulate / count)
+        updating = [name for name in due if self._may_have_weight(name)]
+        if updating and self._before_update is not None:
+            for name in updating:
+                if self._scaler is not None and _gradients(due[name]):
+                    self._scaler.unscale_(due[name])
+            self._before_update()
+        for name, optimizer in due.items():
+            if name in updating:
+                self._update(optimizer, self._means.get(name))
             else:
-                _step(due)
-            due.zero_grad()
+                skip_step(optimizer)
+            self._drop(name)
+            self._current.applied.add(name)
             self._current.stepped = True
         # The scale must hold still while any gradient that carries it is waiting.
-        if scaled and self._scaler is not None and not self.pending:
+        if self._scaler is not None and not self.pending and awaits_update(self._scaler):
             self._scaler.update()
 
     def backward_and_step(self, loss: Tensor) -> None:
@@ -103,14 +144,79 @@ class Minimizer:
 
     def discard(self) -> None:
         """Drop the gradients that are waiting."""
-        while self.pending:
-            self.pending.popitem()[1].zero_grad()
+        for name in list(self.pending):
+            self._drop(name)
+        self._means.clear()
         if self._scaler is not None and awaits_update(self._scaler):
             self._scaler.update()  # which one optimizer of several was left waiting for
 
-    def note_step(self, *_: object) -> None:
-        """A step hook, by which a step that the program makes itself is seen too."""
+    def _backward(self, share: Tensor, chosen: Chosen, alone: bool) -> None:
+        if self._scaler is not None:
+            share = self._scaler.scale(share)
+        share.backward(inputs=self._strategy.leaves(_trained(chosen)) if alone else None)
+
+    def _backward_weighted(self, loss: Tensor, chosen: Chosen, weight: Weight, alone: bool) -> None:
+        strategy, params = self._strategy, _trained(chosen)
+        earlier, *others = (self._means.get(name, RunningMean()) for name in chosen)
+        if any(other is not earlier and (other.batches or earlier.batches) for other in others):
+            raise StepwellError(
+                "In a step with weights, give minimize() an optimizer in every call, or in none."
+            )
+        mean = earlier.adding(strategy.total_weight(weight, loss, read=not self._is_deferred))
+        self._means.update(dict.fromkeys(chosen, mean))
+        if earlier.batches:
+            factor = mean.share_of(earlier.total / earlier.batches)
+            _weighting.rescale(strategy.gradients(params), factor)
+        share = loss * mean.share_of(weight * strategy.world_size) / self._accumulate
+        if not isinstance(weight, Tensor) and weight:
+            self._backward(share, chosen, alone)
+        elif isinstance(weight, Tensor) or (strategy.world_size > 1 and share.requires_grad):
+            # The pass must run: the weight is not known here, or other ranks wait within it.
+            with _weighting.dropping_gradients(
+                strategy.leaves(params), torch.as_tensor(weight == 0)
+            ):
+                self._backward(share, chosen, alone)
+
+    def _may_have_weight(self, name: str) -> bool:
+        """False for a step of total weight 0, unless that is left for the device to find."""
+        total = self._means[name].total if name in self._means else 1.0
+        is_left = isinstance(total, Tensor) and _weighting.can_skip_on_device(self.pending[name])
+        return is_left or bool(total)
+
+    def _update(self, optimizer: Optimizer, mean: RunningMean | None) -> None:
+        step = self._scaler.step if self._scaler is not None and _gradients(optimizer) else _step
+        if mean and isinstance(mean.total, Tensor) and _weighting.can_skip_on_device(optimizer):
+            with _weighting.skipping_update(optimizer, mean.total == 0):
+                step(optimizer)
+        else:
+            step(optimizer)
+
+    def _drop(self, name: str) -> None:
+        self._means.pop(name, None)
+        self.pending.pop(name).zero_grad()
+
+    def _note_step(self, *_: object) -> None:
         self._current.stepped = True
+
+    def _before_own_step(self, optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> None:
+        """Call `before_update` ahead of the first `optimizer.step()` that the program makes."""
+        current = self._current
+        if current.stepped or not current.micro_batches or optimizer in self.pending.values():
+            return
+        obstacles = {
+            "is given a closure": any(map(callable, [*args[1:], *kwargs.values()])),
+            "still has scaled gradients": getattr(optimizer, "grad_scale", None) is not None,
+            "is one of several on these ranks": min(self._strategy.world_size, len(self.optimizers))
+            > 1,
+        }
+        for obstacle, is_there in obstacles.items():
+            if is_there:
+                raise StepwellError(
+                    f"A hook's before_update needs finished gradients, but the optimizer "
+                    f"{obstacle}. Let session.minimize() make the step."
+                )
+        assert self._before_update is not None
+        self._before_update()
 
     def _choose(self, optimizer: Optimizer | str | None) -> Mapping[str, Optimizer]:
         if not self.optimizers:
@@ -126,6 +232,10 @@ class Minimizer:
 
 def parameters(*optimizers: Optimizer) -> list[Tensor]:
     return [p for each in optimizers for g in each.param_groups for p in g["params"]]
+
+
+def _trained(chosen: Chosen) -> list[Tensor]:
+    return [param for param in dict.fromkeys(parameters(*chosen.values())) if param.requires_grad]
 
 
 def _step(optimizer: Optimizer) -> None:

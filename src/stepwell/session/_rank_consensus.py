@@ -25,6 +25,8 @@ from stepwell.session._metrics import LocalMetrics
 from stepwell.session._signals import Signals
 from stepwell.session._train_state import StepState, TrainState
 
+_FAILURE_SECONDS = 3.0  # how long a failing rank waits to see whether the others fail too
+
 
 class RankConsensus(Consensus):
     """Holds this rank's findings until a vote, and applies what the vote gives."""
@@ -52,7 +54,9 @@ class RankConsensus(Consensus):
         self._optimizers, self._accumulate = list(optimizers), accumulate
         self._hooks, self._is_deferred = HookSync(hooks), losses_are_deferred
         signals.needs_agreement = True
+        self._runner = hooks
         self._stop: str | None = None
+        self._finish_is_from_step = True  # as is one that a checkpoint holds
         self._fault: Fault | None = None
         self._outcomes: dict[int, StepOutcome] = {}  # read from the device since the last `sync`
         self._synced_step = 0
@@ -78,6 +82,11 @@ class RankConsensus(Consensus):
     def request_stop(self, reason: str) -> None:
         if self._state.stop_reason is None and self._stop is None:
             self._stop = reason
+
+    def request_finish(self, reason: str) -> None:
+        if self._state.finish_reason is None and self.pending_finish is None:
+            self.pending_finish = reason
+            self._finish_is_from_step = bool(self._current.micro_batches) or self._runner.running
 
     def start_vote(self) -> None:
         self._propose("a step", StepStatus(self._hooks.due_flags()))
@@ -109,6 +118,9 @@ class RankConsensus(Consensus):
     def on_any_rank(self, flag: bool) -> bool:
         return any(self._voting.gather("the other ranks' weights", flag))
 
+    def all_failed(self, place: str) -> bool:
+        return self._voting.all_arrive(place, _FAILURE_SECONDS)
+
     def on_all_ranks(self, flag: Tensor) -> Tensor:
         return self._voting.all_true(flag)
 
@@ -125,6 +137,7 @@ class RankConsensus(Consensus):
     def reset(self) -> None:
         self.recorder.clear()
         self._outcomes.clear()
+        self._finish_is_from_step = True
 
     def _vote_before_step(self, *_: object) -> None:
         """Overlap the vote with the reduction of a program that steps the optimizer itself."""
@@ -137,22 +150,32 @@ class RankConsensus(Consensus):
             status.metrics = self.recorder.send_latest()
             status.faults, self._fault = [self._fault] if self._fault else (), None
         status.stop, self._stop = self._stop, None
+        if self.pending_finish is not None and self._may_finish_at(occasion):
+            status.finish, self.pending_finish = self.pending_finish, None
         if self._signals.received is None:
             status.signal = self._signals.noticed
         self._voting.propose(occasion, self._state.step, status)
         self._is_voting = True
 
+    def _may_finish_at(self, occasion: Occasion) -> bool:
+        """A step's request waits for the next step's vote, so no save or pause moves the end."""
+        if occasion == "a step" or not self._finish_is_from_step:
+            return True
+        return occasion == "the end of the run" and not self._state.is_paused
+
     def _decide(self) -> StepStatus:
         self._is_voting = False
         agreed = self._voting.decide()
         self._summary_is_due |= self._hooks.apply_due_flags(agreed.due)
+        if agreed.finish is not None:
+            self._state.finish(agreed.finish)
         if agreed.stop is not None:
             self._state.stop(agreed.stop)
         if agreed.signal is not None:
             self._signals.agree(agreed.signal)
         if not self._is_deferred:
             fault = agreed.faults[0] if agreed.faults else None
-            self._merge(agreed.metrics, fault)
+            self._merge(agreed.metrics, self._state.step + bool(self._current.micro_batches), fault)
             if fault is not None:
                 self._faults.handle(fault)
         return agreed
@@ -167,20 +190,20 @@ class RankConsensus(Consensus):
         by_step = {fault.step: fault for fault in faults}
         for step, row in zip(steps, rows, strict=True):
             if self._faults.late is None and row:
-                self._merge(row, fault := by_step.get(step))
+                self._merge(row, step, fault := by_step.get(step))
                 own = outcomes[step].loss_names if step in outcomes else ()
                 names = [name for name in own if self._state.metrics.is_of_step(name, step)]
                 self._faults.handle_late(StepOutcome(step, dict.fromkeys(names), fault))
 
-    def _merge(self, means: Mapping[str, Entry], fault: Fault | None) -> None:
+    def _merge(self, means: Mapping[str, Entry], step: int, fault: Fault | None) -> None:
         """Enter a step's metrics. After a fault, those that are not finite are left out."""
-        if fault is None:
-            self.recorder.receive(means)
-            return
-        self.recorder.receive({n: entry for n, entry in means.items() if math.isfinite(entry[1])})
+        if fault is not None:
+            means = {name: entry for name, entry in means.items() if math.isfinite(entry[1])}
+        self.recorder.receive(means)
         current, metrics = self._current, self._state.metrics
-        if fault.step == self._state.step + bool(current.micro_batches):
-            names = [name for name in current.loss_names if metrics.is_of_step(name, fault.step)]
+        may_lack_losses = fault is not None or current.is_weighted
+        if may_lack_losses and step == self._state.step + bool(current.micro_batches):
+            names = [name for name in current.loss_names if metrics.is_of_step(name, step)]
             current.loss_names = dict.fromkeys(names)
 
     def _with_rank(self, fault: Fault) -> Fault:

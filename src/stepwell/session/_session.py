@@ -14,9 +14,11 @@ import torch
 import torch.distributed as dist
 from torch.nn import Module
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from stepwell._arguments import flag, integer, number
 from stepwell._logging import log_line
+from stepwell._rng import state as rng
 from stepwell._strategy import Run, SingleProcess, Strategy
 from stepwell.errors import StepwellError
 from stepwell.hook import Hook
@@ -25,21 +27,26 @@ from stepwell.session._buffers import Buffers
 from stepwell.session._checkpoint_manager import CheckpointManager, NoRecovery, Recovery
 from stepwell.session._consensus import Consensus
 from stepwell.session._devices import is_on_accelerator
+from stepwell.session._diagnostics import Diagnostics
 from stepwell.session._faults import FaultHandler
+from stepwell.session._group_changes import GroupChanges
 from stepwell.session._hook_context import HookContext
-from stepwell.session._hook_runner import HookRunner
+from stepwell.session._hook_runner import HookRunner, overrides
 from stepwell.session._loop import Loop
 from stepwell.session._loop_state import LocalState, LoopState
 from stepwell.session._losses import DeferredLosses, EagerLosses, LossMonitor
 from stepwell.session._minimizer import Loss, Minimizer, parameters
+from stepwell.session._nan_weights import NanCheck
 from stepwell.session._precision import Precision
 from stepwell.session._rank_consensus import RankConsensus
 from stepwell.session._retries import Retries
+from stepwell.session._schedulers import Schedulers
 from stepwell.session._signals import Signals
 from stepwell.session._state import RunState
 from stepwell.session._train_state import StepState, TrainState
 from stepwell.session.hooks._rank_state import OwnBuffers
 from stepwell.session.hooks.checkpointing import Checkpointer
+from stepwell.session.hooks.evaluation import evaluate_at_start
 from stepwell.session.hooks.progress import progress_hook
 from stepwell.session.hooks.stopping import StopAtStep
 from stepwell.session.hooks.summaries import Summaries
@@ -52,9 +59,51 @@ _KEEP = 5
 class Session:
     """Runs your training loop: counts its steps, saves and restores it, and calls its hooks.
 
-    with Session("runs/first", model=model, optimizer=optimizer, data=loader) as session:
-        for x, y in session:
-            session.minimize(loss_fn(model(x), y))
+    Kill the program at any moment and run it again, and it ends with the same bits. Entering the
+    session restores the newest sound checkpoint, and leaving it saves the last step.
+
+    Args:
+        directory: The run's folder. Without one, nothing is saved.
+        model: A module, or a dict of modules by name.
+        optimizer: Any `torch.optim.Optimizer`, or a dict of them by name.
+        scheduler: One of torch's or transformers' learning-rate schedulers, or a dict of them by
+            name. Each is stepped once after every step, and saved.
+        data: Any iterable of batches. It is read again for each epoch; an iterator is one epoch.
+        state: A dict of other things to save: objects with `state_dict` and `load_state_dict`,
+            and random generators.
+        init: Called without arguments if the folder has never held a checkpoint: the place for a
+            warm start. If it returns the report of a run that was taken over, the session begins
+            at that run's step.
+        max_steps: The step at which the run is finished, counted over all restarts.
+        epochs: The number of passes over `data` after which the run is finished. With neither
+            limit, the run goes on until something stops it.
+        accumulate: The number of batches in a step.
+        precision: "float32", "bfloat16" or "float16", for forward passes in `autocast`. With
+            "float16", `minimize` also scales the loss.
+        save_steps: Save a checkpoint every so many steps.
+        save_seconds: Save one every so many seconds. With neither period, every 10 minutes.
+        keep: How many of the newest checkpoints stay, or None for all.
+        on_nonfinite: What a loss that is NaN or infinite leads to. "stop" raises, "skip" makes no
+            update, "rollback" goes back to the last checkpoint and leaves out the bad batches, and
+            "ignore" checks nothing. The default is "stop", or "skip" if every optimizer has
+            `skip_nonfinite=True`.
+        retries: How many faults in a row are skipped or rolled back before the run gives up.
+        hooks: `Hook` objects, which are called in this order.
+        summaries: Whether to write TensorBoard's event files to the folder, every 100 steps.
+        progress: Whether to show progress on standard error: a bar on a terminal, and otherwise a
+            line every 10 seconds.
+        distributed: Whether to train together with the other ranks, if there are any.
+
+    Raises:
+        CheckpointError: On entering, if the checkpoint does not fit the models and optimizers, or
+            another run is using the folder.
+        NonFiniteError: While training, as `on_nonfinite` says.
+        SystemExit: After SIGTERM, SIGUSR1 or Ctrl-C, once the step is finished and saved.
+
+    Example:
+        with Session("runs/first", model=model, optimizer=optimizer, data=loader, epochs=3) as s:
+            for x, y in s:
+                s.minimize(F.cross_entropy(model(x), y))
     """
 
     def __init__(
@@ -63,6 +112,7 @@ class Session:
         *,
         model: Module | Mapping[str, Module] | None = None,
         optimizer: Optimizer | Mapping[str, Optimizer] | None = None,
+        scheduler: LRScheduler | Mapping[str, LRScheduler] | None = None,
         data: Iterable[Any] | None = None,
         state: Mapping[str, Any] | None = None,
         init: Callable[[], object] | None = None,
@@ -103,21 +153,24 @@ class Session:
             raise ValueError('on_nonfinite="rollback" needs a folder to keep checkpoints in')
         strategy.check(self.optimizers, faults.policy)
 
-        hooks = _checked_hooks(hooks)
+        schedulers, hooks = Schedulers(scheduler), _checked_hooks(hooks)
+        marks_generators = accumulate > 1 or any(overrides(hook, "before_step") for hook in hooks)
         self._checkpointer = _checkpointer(hooks, save_steps, save_seconds, keep)
         limits = [] if max_steps is None else [integer("max_steps", max_steps)]
         if epochs is not None and self._data is not None and self._data.length is not None:
             limits.append(math.ceil(epochs * self._data.length / accumulate))
         # The limit goes first, so that hooks know the last step.
         hooks = hooks if max_steps is None else [StopAtStep(max_steps), *hooks]
+        groups = {name: GroupChanges(each) for name, each in self.optimizers.items()}
+        if strategy.rank == 0:
+            hooks.append(Diagnostics(self._precision, groups))
         total = min(limits, default=None)
         hooks = self._arranged(hooks, strategy, total, summaries=flag("summaries", summaries))
         runner = HookRunner(self, hooks, train_state)
-        self._state = RunState(self.models, self.optimizers, state, hooks)
-        scaler = self._precision.scaler
-        self._loop_state = LoopState(
-            train_state, current, runner, self._data, scaler, strategy.rank
+        self._state = RunState(
+            self.models, self.optimizers, state, schedulers, hooks, groups, strategy
         )
+        scaler = self._precision.scaler
 
         defers = faults.can_act_late and strategy.may_defer_losses(
             any(map(is_on_accelerator, self._parameters()))
@@ -142,7 +195,19 @@ class Session:
         batches = None
         if self._data is not None:
             batches = Batches(self._data, train_state, current, signals, accumulate, log)
+        self._loop_state = LoopState(
+            train_state, current, runner, consensus, self._data, scaler, strategy.rank
+        )
         self._recovery = self._recovery_for(strategy)
+        minimizer = Minimizer(
+            self.optimizers,
+            accumulate,
+            scaler,
+            strategy,
+            current,
+            before_update=runner.before_update if runner.at_update else None,
+            is_deferred=defers,
+        )
         self._loop = Loop(
             state=train_state,
             current=current,
@@ -151,18 +216,23 @@ class Session:
             consensus=consensus,
             recovery=self._recovery,
             hooks=runner,
-            minimizer=Minimizer(self.optimizers, accumulate, scaler, strategy, current),
+            minimizer=minimizer,
+            schedulers=schedulers,
             faults=faults,
             signals=signals,
             buffers=buffers,
+            nan_check=NanCheck(self.models),
             batches=batches,
             models=self.models,
             accumulate=accumulate,
+            marks_generators=marks_generators,
             resumable=resumable,
             step_limits=[hook._step for hook in hooks if type(hook) is StopAtStep],
             log_line=log,
         )
-        self._hook_context = HookContext(self._loop)
+        self._hook_context = HookContext(
+            self._loop, filter(rng.is_generator, self._state.others.values())
+        )
         self._recorder = losses.recorder
         self._cleanup: contextlib.ExitStack | None = None
         self._used = False
@@ -191,6 +261,15 @@ class Session:
         )
 
     @property
+    def is_last_batch(self) -> bool:
+        """Whether the current batch ends the step. Without `accumulate`, every batch does.
+
+        If data without a `len()` ends within a step, that shows only after its last batch.
+        """
+        count, data = self._current.micro_batches, self._data
+        return count == self._loop.accumulate or bool(count and data is not None and data.exhausted)
+
+    @property
     def batch(self) -> Any:
         """The latest batch of `data`."""
         return self._current.batch
@@ -209,23 +288,62 @@ class Session:
     def losses(self) -> dict[str, float]:
         """What `minimize` was given in the current step, or in the one just finished."""
         self._loop.losses.flush()
-        return {name: self._recorder[name] for name in self._current.loss_names}
+        return {
+            name: self._recorder[name]
+            for name in self._current.loss_names
+            if name in self._recorder
+        }
 
     @property
     def stop_reason(self) -> str | None:
         """Why the run is stopping, or None while it goes on."""
         return self._train_state.stop_reason
 
+    @property
+    def finished(self) -> bool:
+        """Whether the run is over: by `finish`, `max_steps`, `epochs` or early stopping.
+
+        A run that `request_stop`, `StopAfter`, `StopOnFile` or a signal has stopped is only
+        paused, and goes on when it is started again.
+        """
+        return self._train_state.is_finished
+
     def should_stop(self) -> bool:
         """Whether the loop is to end, as it does by itself in `for batch in session`."""
         return self._train_state.stop_reason is not None
 
     def request_stop(self, reason: str = "a stop was requested") -> None:
-        """End the loop once the step in progress has finished.
+        """Pause the run once the step in progress has finished. Started again, it goes on.
 
         On several ranks, a request that comes after `minimize` may take one more step.
+
+        Args:
+            reason: What `stop_reason` will say.
         """
         self._loop.consensus.request_stop(reason)
+
+    def finish(self, reason: str = "the program finished it") -> None:
+        """End the run for good, once the step in progress has finished.
+
+        This is saved, so the run makes no step when it is started again, unless `reopen` is
+        called. On several ranks, a call that comes after `minimize` may take one more step.
+
+        Args:
+            reason: What `stop_reason` will say, now and after a restart.
+        """
+        self._entered()
+        if not isinstance(reason, str) or not reason:
+            raise TypeError(f"reason must be a string that is not empty, got {reason!r}")
+        self._loop.consensus.request_finish(reason)
+
+    def reopen(self) -> None:
+        """Let a run go on that `finish` has ended. Call it before the loop, on all ranks.
+
+        Limits and early stopping still hold: change them to train past them.
+        """
+        self._entered()
+        self._loop.consensus.pending_finish = None
+        self._train_state.reopen()
 
     def save(self) -> None:
         """Save a checkpoint and wait for it. Within a step, save when the step has ended."""
@@ -262,18 +380,40 @@ class Session:
         """Run a forward pass in the session's `precision`. In float32 this does nothing."""
         return self._precision.autocast()
 
-    def minimize(self, loss: Loss, optimizer: Optimizer | str | None = None) -> None:
+    def minimize(
+        self,
+        loss: Loss,
+        optimizer: Optimizer | str | None = None,
+        *,
+        weight: float | torch.Tensor | None = None,
+    ) -> None:
         """Run backward and, on a step's last batch, `step()` and `zero_grad()`.
 
-        A dict of losses is summed, and each is logged. With `optimizer`, only that one and its
-        parameters take part.
+        Args:
+            loss: A tensor of one element, or a dict of them, which are summed and each logged.
+            optimizer: One of the session's optimizers, or its name. Only that one and its
+                parameters then take part. By default all do.
+            weight: The number of items that `loss` is the mean of, such as counted tokens. The
+                update and the logged loss are then those of the weighted mean over the step's
+                batches on all ranks. A batch of weight 0 adds nothing, even if its loss is NaN,
+                and a step of total weight 0 makes no update. It may be a tensor on any device.
+
+        Raises:
+            StepwellError: If only some of a step's calls have a weight, or if under `accumulate`
+                one batch has two calls for one optimizer.
+            NonFiniteError: As the session's `on_nonfinite` says.
+
+        Example:
+            loss = F.cross_entropy(logits, labels, ignore_index=-100)
+            session.minimize(loss, weight=(labels != -100).sum())
         """
         if self._precision.mixed:
+            self._precision.note_loss(loss)
             with self._precision.autocast(enabled=False):
-                self._loop.minimize(loss, optimizer)
+                self._loop.minimize(loss, optimizer, weight)
             torch.clear_autocast_cache()  # which an enclosing autocast would keep, stale
         else:
-            self._loop.minimize(loss, optimizer)
+            self._loop.minimize(loss, optimizer, weight)
 
     def run(self, function: Callable[..., _T], /, *args: Any, **kwargs: Any) -> _T:
         """Make one step, or one batch of it under `accumulate`, by calling `function`.
@@ -295,7 +435,7 @@ class Session:
     def __enter__(self) -> Self:
         if self._used:
             raise StepwellError("A Session can be entered only once. Make a new one.")
-        self._used = True
+        self._used, self._pid = True, os.getpid()
         self._cleanup = contextlib.ExitStack()
         try:
             self._start()
@@ -305,6 +445,8 @@ class Session:
         return self
 
     def __exit__(self, error_type: object, error: BaseException | None = None, *_: object) -> None:
+        if os.getpid() != self._pid:  # a forked child, which has neither the run nor its threads
+            return
         loop = self._loop
         try:
             if error_type is None:
@@ -362,9 +504,9 @@ class Session:
         cleanup.callback(lambda: loop.recovery.close(wait=not loop.signals.impatient))
         if self._data is not None:
             cleanup.callback(self._data.close)
-        for optimizer in self.optimizers.values():
-            cleanup.callback(optimizer.register_step_post_hook(loop.minimizer.note_step).remove)
-        loop.start(self._initialise, announce=self._progress)
+        loop.minimizer.setup(cleanup)
+        if loop.start(self._initialise, announce=self._progress):
+            evaluate_at_start(self, loop.hooks.named.values())
 
     def _initialise(self) -> int:
         """Call `init`, and return the step at which the run begins."""

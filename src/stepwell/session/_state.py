@@ -15,29 +15,68 @@ from torch.optim import Optimizer
 
 from stepwell._compat.dtensor import is_distributed, local_tensor
 from stepwell._rng import state as rng
+from stepwell._strategy import Strategy
 from stepwell.checkpoint import _modules, _shards
 from stepwell.errors import CheckpointError
 from stepwell.hook import Hook
 from stepwell.optim._interface import raw_weights_of
+from stepwell.session import _rank_optimizers
+from stepwell.session._group_changes import GroupChanges
 from stepwell.session._hook_runner import named_hooks
 from stepwell.session._minimizer import parameters
+from stepwell.session._model_changes import ModelChanges, note_flags
+from stepwell.session._schedulers import Schedulers, SchedulerWatch
 
 Tree = dict[str, Any]
-Names = dict[str, list[tuple[str, str] | None]]  # by optimizer: each parameter's model and key
+Names = dict[str, list[tuple[str, ...] | None]]  # by optimizer: each parameter's model and key
 _ARGUMENTS = {"models": "model", "optimizers": "optimizer", "state": "state"}
 
 
 class RunState:
+    """The part of a checkpoint that belongs to the program's objects."""
+
     def __init__(
         self,
         models: Mapping[str, Module],
         optimizers: Mapping[str, Optimizer],
         others: Mapping[str, Any] | None,
+        schedulers: Schedulers,
         hooks: Iterable[Hook],
+        group_changes: Mapping[str, GroupChanges],
+        strategy: Strategy,
     ) -> None:
-        self._models, self._optimizers = models, optimizers
+        self._models, self._optimizers, self._strategy = models, optimizers, strategy
         self.others = _checked_others(others)
+        # Beside `state=`, so that a scheduler can move from one argument to the other.
+        self._schedulers, self._stepped = schedulers, _not_among(self.others, schedulers.named)
+        self.others |= self._stepped
         self.hooks = named_hooks(hooks)
+        self._optimizer_states = {n: _rank_optimizers.stateful(o) for n, o in optimizers.items()}
+        self._differ_by_rank: list[str] = []  # optimizers, as of the last save
+        self._model_changes: dict[str, ModelChanges] = {}
+        self._group_changes = group_changes
+        self._scheduler_watch = SchedulerWatch(optimizers)
+
+    def note_given(self) -> None:
+        """The session is being entered, and the objects are as the program has made them."""
+        self._model_changes = {name: ModelChanges(each) for name, each in self._models.items()}
+        for groups in self._group_changes.values():
+            groups.note_given()
+
+    def after_init(self) -> None:
+        for changes in self._model_changes.values():
+            changes.after_init()
+
+    def prepare_save(self, *, in_loop: bool) -> None:
+        """Call this on all ranks, before the `capture` that is saved."""
+        by_model = {self._models[name]: each for name, each in self._model_changes.items()}
+        note_flags(by_model, in_loop=in_loop)
+        unknown = [n for n, o in self._optimizers.items() if _rank_optimizers.may_differ_by_rank(o)]
+        if unknown and (voting := self._strategy.voting) is not None:
+            states = (self._optimizer_states[name].state_dict() for name in unknown)
+            own = [_rank_optimizers.fingerprint(state) for state in states]
+            by_name = zip(unknown, *voting.gather("the other ranks' optimizers", own), strict=True)
+            self._differ_by_rank = [name for name, *found in by_name if len(set(found)) > 1]
 
     def capture(self, session_part: Tree) -> Tree:
         """The tensors in the result are the live ones, not copies."""
@@ -45,9 +84,11 @@ class RunState:
         with _raw_weights(self._optimizers.values()):
             models = {name: _modules.module_state(model) for name, model in self._models.items()}
             loose = {name: param.detach() for name, param in self._loose_parameters(names).items()}
-        return {
+        optimizers = {name: each.state_dict() for name, each in self._optimizer_states.items()}
+        rank = self._strategy.rank
+        tree = {
             "models": models,
-            "optimizers": {name: each.state_dict() for name, each in self._optimizers.items()},
+            "optimizers": optimizers,  # of which only the chief's are written
             "state": {name: each.state_dict() for name, each in self.others.items()},
             "hooks": {
                 name: state for name, hook in self.hooks.items() if (state := hook.state_dict())
@@ -57,19 +98,33 @@ class RunState:
                 "parameter_names": names,
                 "loose_parameters": loose,
                 "optimizer_classes": {n: type(o).__name__ for n, o in self._optimizers.items()},
+                "own_optimizers": {
+                    n: optimizers[n] if rank else None for n in self._differ_by_rank
+                },
+                "model_changes": {n: each.state_dict() for n, each in self._model_changes.items()},
+                "group_changes": {n: each.state_dict() for n, each in self._group_changes.items()},
                 "environment": _environment(),
             },
         }
+        if not rank:
+            self._scheduler_watch.check(tree)
+        return tree
 
-    def restore(self, saved: Tree, source: object) -> None:
-        names = self._parameter_names()
-        if problems := list(self._mismatches(saved, names)):
-            lines = "".join(f"\n  {problem}" for problem in problems)
-            raise CheckpointError(
-                f"{source} does not fit this session, and nothing was loaded:{lines}\n"
-                "To start a new run from these weights, use another folder, and call "
-                "stepwell.init_from_checkpoint in init=. For a job, that is --dir and warm_start."
-            )
+    def restore(self, saved: Tree, step: int, source: object, saved_ranks: int) -> None:
+        with contextlib.ExitStack() as undo:
+            problems = [*self._fit(saved, undo), *self._take_own_optimizers(saved, saved_ranks)]
+            names = self._parameter_names()
+            if problems := [*problems, *self._mismatches(saved, names)]:
+                lines = "".join(f"\n  {problem}" for problem in problems)
+                raise CheckpointError(
+                    f"{source} does not fit this session, and nothing was loaded:{lines}\n"
+                    "To start a new run from these weights, use another folder, and call "
+                    "stepwell.init_from_checkpoint in init=. For a job, that is --dir and "
+                    "warm_start."
+                )
+            undo.pop_all()
+        for name in self._stepped.keys() - saved["state"].keys():
+            saved["state"][name] = self._schedulers.state_at(name, step)
         for name, model in self._models.items():
             if any(map(is_lazy, model.parameters())):  # optimizers need its shapes
                 _modules.load_module(model, saved["models"][name])
@@ -78,7 +133,7 @@ class RunState:
         # Those that may still refuse their state go first, and the weights last.
         for part, objects in [
             ("state", self.others),
-            ("optimizers", self._optimizers),
+            ("optimizers", self._optimizer_states),
             ("hooks", self.hooks),
         ]:
             for name in [name for name in objects if name in saved[part]]:
@@ -89,7 +144,12 @@ class RunState:
                     raise CheckpointError(
                         f"{part}[{name!r}] refused its state from {source}: {error!r}"
                     ) from error
+        for name, groups in self._group_changes.items():
+            groups.after_restore(saved["session"].get("group_changes", {}).get(name, {}))
         for name, model in self._models.items():
+            # The modes first, since a layer's train() may change its weights.
+            if (changes := saved["session"].get("model_changes", {}).get(name)) is not None:
+                self._model_changes[name].load_state_dict(changes)
             _modules.load_module(model, saved["models"][name])
         for name, param in self._loose_parameters(names).items():
             param.detach().copy_(_shards.placed(saved["session"]["loose_parameters"][name], param))
@@ -101,11 +161,42 @@ class RunState:
                     stacklevel=2,
                 )
 
+    def _fit(self, saved: Tree, undo: contextlib.ExitStack) -> Iterator[str]:
+        """Give the objects the buffers and groups that the run had. Yield what prevents that."""
+        part = saved["session"]
+        for name in self._models.keys() & saved["models"].keys():
+            changes = part.get("model_changes", {}).get(name, {})
+            self._model_changes[name].fit_buffers(changes, saved["models"][name], undo)
+        by_name = {key: param for param, key in self._keys().items()}
+        for name, groups in self._group_changes.items():
+            if (had := saved["optimizers"].get(name, {}).get("param_groups")) is not None:
+                keys = part.get("parameter_names", {}).get(name, ())
+                params = [by_name.get(tuple(key)) if key else None for key in keys]
+                changes = part.get("group_changes", {}).get(name, {})
+                yield from (f"{name}: {m}" for m in groups.fit_groups(changes, had, params, undo))
+
+    def _take_own_optimizers(self, saved: Tree, saved_ranks: int) -> Iterator[str]:
+        """Put this rank's state in the place of the chief's, where they differed."""
+        own, ranks = saved["session"].get("own_optimizers", {}), self._strategy.world_size
+        for name, optimizer in self._optimizer_states.items():
+            if ranks == saved_ranks:
+                if own.get(name) is not None:
+                    saved["optimizers"][name] = own[name]
+            elif isinstance(optimizer, _rank_optimizers.ZeroShard):
+                yield f"{name}: its state is divided among {saved_ranks} ranks, not {ranks}"
+            elif name in own:
+                warnings.warn(
+                    f"Each of {saved_ranks} ranks had its own state of the optimizer {name!r}, and "
+                    f"all {ranks} now get rank 0's. To keep it whole, resume on {saved_ranks}.",
+                    stacklevel=2,
+                )
+
     def _mismatches(self, saved: Tree, names: Names) -> Iterator[str]:
         given = {"models": self._models, "optimizers": self._optimizers, "state": self.others}
         for part, objects in given.items():
             what = _ARGUMENTS[part]
-            for name in sorted(objects.keys() - saved[part].keys()):
+            optional = self._stepped.keys() if part == "state" else ()
+            for name in sorted(objects.keys() - saved[part].keys() - set(optional)):
                 yield f"{what}= has {name!r}, which the checkpoint lacks"
             for name in sorted(saved[part].keys() - objects.keys()):
                 yield f"{what}= lacks {name!r}, which the checkpoint has"
@@ -146,12 +237,15 @@ class RunState:
             if keys[position] is None
         }
 
-    def _parameter_names(self) -> Names:
-        names = {
+    def _keys(self) -> dict[Tensor, tuple[str, ...]]:
+        return {
             param: (model_name, key)
             for model_name, model in reversed(list(self._models.items()))
             for param, key in _modules.parameter_keys(model).items()
         }
+
+    def _parameter_names(self) -> Names:
+        names = self._keys()
         return {
             name: [names.get(param) for param in parameters(optimizer)]
             for name, optimizer in self._optimizers.items()
@@ -189,6 +283,13 @@ def _checked_others(others: Mapping[str, Any] | None) -> dict[str, Any]:
             )
         checked[name] = value
     return checked
+
+
+def _not_among(others: Mapping[str, Any], schedulers: Mapping[str, Any]) -> dict[str, Any]:
+    new = {n: s for n, s in schedulers.items() if not any(s is each for each in others.values())}
+    if taken := new.keys() & others.keys():
+        raise ValueError(f"state= and scheduler= have different objects named {min(taken)!r}")
+    return new
 
 
 @contextlib.contextmanager

@@ -21,7 +21,9 @@ class TrainState:
     epoch: int = 0  # finished epochs
     epoch_before_step: int = 0
     skipped_batches: list[int] = field(default_factory=list)  # by step, after a rollback
-    stop_reason: str | None = None
+    stop_reason: str | None = None  # of any kind: a pause, or one of the next two
+    finish_reason: str | None = None  # given to `Session.finish`, and saved
+    limit_reason: str | None = None  # of a limit or early stopping, which each start judges afresh
     metrics: Metrics = field(default_factory=Metrics)
 
     def start_at(self, step: int) -> None:
@@ -39,13 +41,37 @@ class TrainState:
         if self.stop_reason is None:
             self.stop_reason = reason
 
+    def reach_limit(self, reason: str) -> None:
+        self.limit_reason = self.limit_reason or reason
+        self.stop(reason)
+
+    def finish(self, reason: str) -> None:
+        self.finish_reason = self.finish_reason or reason
+        self.stop(reason)
+
+    def reopen(self) -> None:
+        """Undo `finish`."""
+        if self.stop_reason == self.finish_reason:
+            self.stop_reason = self.limit_reason
+        self.finish_reason = None
+
+    @property
+    def is_finished(self) -> bool:
+        return self.finish_reason is not None or self.limit_reason is not None
+
+    @property
+    def is_paused(self) -> bool:
+        return self.stop_reason is not None and not self.is_finished
+
     def state_dict(self) -> dict[str, Any]:
-        """All but the step, which names the checkpoint, and the reason to stop."""
+        """All but the step, which names the checkpoint, and what each start judges afresh."""
         metrics = self.metrics.state_dict()
         return {
             "epochs": (self.epoch, self.epoch_before_step),
             "dropped": [step for step in self.skipped_batches if step >= self.step],
             "metrics": {name: each for name, each in metrics.items() if each[0] <= self.step},
+            "provisional": dict(self.metrics.provisional),
+            "finished": self.finish_reason,
         }
 
     def load_state_dict(self, state: dict[str, Any], step: int) -> None:
@@ -53,6 +79,12 @@ class TrainState:
         self.epoch, self.epoch_before_step = state.get("epochs", (0, 0))
         self.skipped_batches = list(state.get("dropped", ()))
         self.metrics.load_state_dict(state.get("metrics", {}))
+        self.metrics.provisional = dict(state.get("provisional", {}))
+        if self.stop_reason in (self.finish_reason, self.limit_reason):
+            self.stop_reason = None  # it comes from a step that is being undone
+        self.finish_reason = self.limit_reason = None
+        if state.get("finished") is not None:
+            self.finish(state["finished"])
 
 
 @dataclass(slots=True)
@@ -63,11 +95,20 @@ class StepState:
     batch: Any = None
     fed: dict[str, Any] = field(default_factory=dict)  # what hooks have supplied
     loss_names: dict[str, None] = field(default_factory=dict)
+    minimized_batch: int = 0  # the last of its batches for which `minimize` was called
+    is_weighted: bool | None = None  # whether those calls had weights
+    applied: set[str] = field(default_factory=set)  # the optimizers that they have stepped
     fault: Fault | None = None
     stepped: bool = False  # whether an optimizer has made an update
     abandoned: bool = False  # it was begun, and left before any update
     unsafe_to_save: bool = False  # it was left half made, or was made after a fault
     start_rng: rng.Snapshot | None = None  # the generators as it began, in `Session.run`
+
+    def begin(self) -> None:
+        self.stepped, self.fault, self.is_weighted, self.minimized_batch = False, None, None, 0
+        self.loss_names.clear()
+        self.fed.clear()
+        self.applied.clear()
 
     def is_at_rest(self) -> bool:
         """Whether the run's state is just what the last finished step left."""

@@ -184,6 +184,11 @@ class Sharded:
         gathered = self._states.gathered_parameters()
         return [gathered.get(param, param) for param in params]
 
+    def held_gradients(self, params: Iterable[Tensor]) -> list[Tensor]:
+        """These shards' gradients that wait, whole, for the step's last batch."""
+        held = self._states.held_gradients()
+        return [gradient for param in params for gradient in held.get(param, ())]
+
     def discard(self) -> None:
         self._states.drop_held_gradients()
         self._states.free()

@@ -78,6 +78,10 @@ class Replicas:
         """What `backward(inputs=...)` must be given for these parameters to get gradients."""
         return self._sharded.leaves(params)
 
+    def held_gradients(self, params: Iterable[Tensor]) -> list[Tensor]:
+        """The gradients of these parameters that a wrapper keeps out of `.grad` for now."""
+        return self._sharded.held_gradients(params)
+
     def average(self, optimizer: Optimizer) -> None:
         """Average those of the optimizer's gradients that no wrapper has."""
         share = self._shares.get(optimizer)

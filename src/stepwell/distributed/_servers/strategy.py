@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from torch import Tensor
 from torch.optim import Optimizer
 
 from stepwell._strategy import Run, Strategy
@@ -14,6 +15,7 @@ from stepwell.data._iterator import ResumableIterator
 from stepwell.distributed._servers.coordinator import WorkerState
 from stepwell.distributed._servers.replica import Replica
 from stepwell.distributed._servers.wire import Interrupted
+from stepwell.errors import StepwellError
 from stepwell.hook import Hook
 from stepwell.optim._interface import option_of
 
@@ -97,6 +99,14 @@ class ParameterServer(Strategy):
         else:
             self._report_state()
             self.stop_reason = self._link.stop_reason
+
+    def total_weight(self, weight: float | Tensor, loss: Tensor, *, read: bool) -> float | Tensor:
+        if (aggregate := self._link.config.aggregate or 1) > 1:
+            raise StepwellError(
+                f"With aggregate={aggregate}, parameter servers take the plain mean of gradients, "
+                "so minimize() cannot take a weight. Train on ranks, or leave it out."
+            )
+        return weight
 
     def next_step(self, step: int) -> int:
         self.stop_reason = self._link.stop_reason

@@ -42,7 +42,9 @@ class SummaryThrottle:
         for name, previous in started:
             if previous is not None:
                 self._write(name, previous)
-            if (entry := self._metrics.entries[name])[0] <= step:
+            if (entry := self._metrics.entries.get(name)) is None:  # it was provisional
+                continue
+            if entry[0] <= step:
                 self._write(name, entry)
             else:  # its step is not over
                 self.started.append((name, None))

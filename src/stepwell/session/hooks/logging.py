@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import warnings
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from stepwell._logging import log_line
+from stepwell._logging import describe, log_line
 from stepwell.hook import PeriodicHook
 from stepwell.session._hook_context import context_of
 
@@ -15,6 +16,8 @@ if TYPE_CHECKING:
 
 class Logging(PeriodicHook):
     """Writes a line with the step and the latest metrics, to standard error or to `write`."""
+
+    _has_failed = False
 
     def __init__(
         self,
@@ -33,11 +36,16 @@ class Logging(PeriodicHook):
         context = context_of(session)
         context.reduce_metrics(self)
         if context.is_chief:
-            self._write(f"step {session.step}: {describe(session.metrics)}".rstrip(": "))
+            try:
+                self._write(self._line(session))
+            except OSError as error:
+                if not self._has_failed:
+                    self._has_failed = True
+                    message = f"A line of log could not be written: {error}. Training goes on."
+                    warnings.warn(message, RuntimeWarning, stacklevel=2)
 
-
-def describe(metrics: Mapping[str, float]) -> str:
-    return ", ".join(f"{name} {value:.4g}" for name, value in metrics.items())
+    def _line(self, session: Session) -> str:
+        return f"step {session.step}: {describe(session.metrics)}".rstrip(": ")
 
 
 tell = log_line  # the name under which 0.1 pickled a Logging hook's writer

@@ -9,14 +9,16 @@ from typing import TYPE_CHECKING, Any
 
 from tqdm import tqdm
 
+from stepwell._logging import describe
 from stepwell.hook import Hook
 from stepwell.session._hook_context import context_of
-from stepwell.session.hooks.logging import Logging, describe
+from stepwell.session.hooks.logging import Logging
 
 if TYPE_CHECKING:
     from stepwell.hook import Session
 
 _DRAW_SECONDS = 0.1
+_LINE_SECONDS = 10
 _READ_SECONDS = 1.0  # between waits for a device, just to show its values
 
 
@@ -65,7 +67,31 @@ class ProgressBar(Hook):
             self._bar.close()
 
 
+class ProgressLines(Logging):
+    """Begins each line with the total, and the rate and time left as of the steps since the start."""
+
+    def __init__(self, total_steps: int | None) -> None:
+        super().__init__(every_seconds=_LINE_SECONDS)
+        self._total_steps = total_steps
+
+    def after_restore(self, session: Session) -> None:
+        self._first_step, self._first_time = session.step, time.monotonic()
+
+    def _line(self, session: Session) -> str:
+        step, total, parts = session.step, self._total_steps, []
+        if total is not None:
+            parts.append(f"{step}/{total}")
+        steps, seconds = step - self._first_step, time.monotonic() - self._first_time
+        if steps > 0 and seconds > 0:
+            rate = steps / seconds
+            parts.append(f"{rate:,.1f} steps/s" if rate >= 1 else f"{1 / rate:,.1f} s/step")
+            if total is not None and total > step and not session.finished:
+                parts.append(f"{tqdm.format_interval((total - step) / rate)} left")
+        line = super()._line(session)
+        return f"[{', '.join(parts)}] {line}" if parts else line
+
+
 def progress_hook(total_steps: int | None) -> Hook:
     """A bar on a terminal. In a log file, where a bar would be clutter, a line now and then."""
     on_terminal = sys.stderr is not None and sys.stderr.isatty()
-    return ProgressBar(total_steps) if on_terminal else Logging(every_seconds=10)
+    return ProgressBar(total_steps) if on_terminal else ProgressLines(total_steps)

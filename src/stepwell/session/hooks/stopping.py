@@ -100,14 +100,11 @@ class EarlyStopping(Hook):
         self._best.reset()  # of another run, if the hook is used again
 
     def after_restore(self, session: Session) -> None:
-        self.after_step(session)
+        self._judge(session)  # a value that it has not seen waits, as it would without a restart
 
     def after_step(self, session: Session) -> None:
-        best = self._best
-        best.update(session)
-        if best.stale >= self._patience:
-            reason = f"{best.metric} has not beaten {best.value} in {best.stale} tries"
-            context_of(session).stop_on_all_ranks(reason)
+        self._best.update(session)
+        self._judge(session)
 
     def end(self, session: Session) -> None:
         self._best.warn_if_never_logged(session, "EarlyStopping")
@@ -117,3 +114,8 @@ class EarlyStopping(Hook):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._best.load_state_dict(state)
+
+    def _judge(self, session: Session) -> None:
+        if (best := self._best).stale >= self._patience:
+            reason = f"{best.metric} has not beaten {best.value} in {best.stale} tries"
+            context_of(session).stop_on_all_ranks(reason)

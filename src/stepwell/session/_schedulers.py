@@ -1,0 +1,129 @@
+"""Steps the learning-rate schedulers that a session is given, and finds those that it is not."""
+
+from __future__ import annotations
+
+import copy
+import gc
+import inspect
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from stepwell.errors import StepwellError
+from stepwell.optim._interface import state_of
+
+_METHODS = ("step", "state_dict", "load_state_dict")
+
+
+class Schedulers:
+    """torch's schedulers, or any with their three methods, by the names they are saved under."""
+
+    def __init__(self, given: object) -> None:
+        self.named: dict[str, Any] = {}
+        if given is not None:
+            self.named = dict(given) if isinstance(given, Mapping) else {"scheduler": given}
+        for name, scheduler in self.named.items():
+            _check(name, scheduler)
+        self._positions: dict[str, object] = {}  # after the session's last step of each
+        self._replayed: dict[str, Any] = {}
+
+    def step(self, times: int) -> None:
+        for name, scheduler in self.named.items():
+            if self._positions.get(name, now := _position(scheduler)) != now:
+                raise StepwellError(
+                    f"The scheduler {name!r} was stepped by the program, but the session steps it "
+                    "too. Remove your call of its step(), or pass it in state= and not scheduler=."
+                )
+            _advance(scheduler, times)
+            self._positions[name] = _position(scheduler)
+
+    def state_at(self, name: str, step: int) -> Any:
+        """The state of a scheduler that was added to a run after its checkpoint of `step`."""
+        if name not in self._replayed:
+            _advance(self.named[name], step)
+            self._replayed[name] = copy.deepcopy(self.named[name].state_dict())
+        return copy.deepcopy(self._replayed[name])
+
+    def after_restore(self) -> None:
+        self._positions = {name: _position(each) for name, each in self.named.items()}
+
+
+class SchedulerWatch:
+    """Finds a torch scheduler that moves a run's rates and is in none of its checkpoints."""
+
+    def __init__(self, optimizers: Mapping[str, Optimizer]) -> None:
+        self._optimizers, self._has_looked = optimizers, False
+        self._rates = self._unscheduled_rates()
+
+    def check(self, saved: Mapping[str, Any]) -> None:
+        groups = [group for each in self._optimizers.values() for group in each.param_groups]
+        is_suspect = any("initial_lr" in group for group in groups)
+        if self._has_looked or not (is_suspect or self._rates != self._unscheduled_rates()):
+            return
+        self._has_looked = True
+        # An optimizer has no link to its schedulers, so this slow search is made once at most.
+        schedulers = [
+            each
+            for each in gc.get_objects()
+            if issubclass(type(each), LRScheduler)
+            and hasattr(each, "last_epoch")
+            and any(getattr(each, "optimizer", None) is o for o in self._optimizers.values())
+        ]
+        if len(schedulers) > _count_key("last_epoch", [saved["state"], saved["hooks"]]):
+            kinds = " or ".join(sorted({type(each).__name__ for each in schedulers}))
+            warnings.warn(
+                f"{kinds} sets the learning rate, but is not saved, so it starts over when the "
+                "run resumes. Pass it as Session(scheduler=...) and remove your calls of its "
+                'step(), or keep those and pass state={"scheduler": ...}.',
+                stacklevel=2,
+            )
+
+    def _unscheduled_rates(self) -> list[float]:
+        return [
+            float(group["lr"])
+            for each in self._optimizers.values()
+            if (state := state_of(each)) is None or not state.rates.has_schedule
+            for group in each.param_groups
+            if isinstance(group.get("lr"), float | Tensor)
+        ]
+
+
+def _count_key(key: str, tree: object) -> int:
+    if isinstance(tree, Mapping):
+        return (key in tree) + _count_key(key, list(tree.values()))
+    return sum(_count_key(key, each) for each in tree) if isinstance(tree, list | tuple) else 0
+
+
+def _advance(scheduler: Any, times: int) -> None:
+    if not _position(scheduler) and times:
+        # torch takes a first step that made no update, as under float16, for a wrong order.
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", r"Detected call of `lr_scheduler\.step\(\)` before")
+            scheduler.step()
+        times -= 1
+    for _ in range(times):
+        scheduler.step()
+
+
+def _position(scheduler: object) -> object:
+    return getattr(scheduler, "last_epoch", None)
+
+
+def _check(name: object, scheduler: Any) -> None:
+    if not isinstance(name, str) or not all(hasattr(scheduler, method) for method in _METHODS):
+        advice = " Give a function of the step to the optimizer, as lr." * callable(scheduler)
+        raise TypeError(
+            "scheduler must be one of torch's learning-rate schedulers, or a dict of them by name; "
+            f"got {type(scheduler).__name__} for {name!r}.{advice}"
+        )
+    try:
+        inspect.signature(scheduler.step).bind()
+    except TypeError:
+        raise TypeError(
+            f"The session cannot step a {type(scheduler).__name__}, whose step() needs an "
+            f"argument. Pass it as state={{{name!r}: ...}}, which saves it, and step it yourself."
+        ) from None
