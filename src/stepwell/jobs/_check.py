@@ -105,8 +105,7 @@ def _outlook(run: Run, directory: Path) -> Findings:
         if (path := latest_checkpoint(directory)) is not None:
             found["notes"] = Record(run.job, run.steps).differences(directory)
             step, state = whole_state(path)
-            session._state.note_given()
-            session._state.restore(state, step or 0, path, saved_ranks=1)
+            session._state.restore(state, path)
             found |= {"would": "resume", "step": step}
     except StepwellError as error:
         found |= {"would": "refuse", "notes": str(error).splitlines()}

@@ -79,7 +79,6 @@ class CheckpointManager(Recovery):
 
     def open(self) -> None:
         self.store.open()
-        self._run_state.note_given()
 
     def close(self, *, wait: bool) -> None:
         self.store.close(wait=wait)
@@ -87,7 +86,7 @@ class CheckpointManager(Recovery):
     def restore(self) -> Path | None:
         if (saved := self.store.load_newest()) is None:
             return None
-        self._run_state.restore(saved.state, saved.step, saved.path, saved.ranks)
+        self._run_state.restore(saved.state, saved.path, step=saved.step, saved_ranks=saved.ranks)
         self._loop_state.restore(saved.state["session"], saved.step, saved.ranks)
         self.saved_step, self.saved_finish = saved.step, self._loop_state.state.finish_reason
         return saved.path

@@ -22,12 +22,8 @@ class GroupChanges:
 
     def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer = optimizer
-        self._given: list[Group] = []
-        self._first_given: list[Group] = []  # at the run's first start
+        self._given = self._first_given = self._settings()  # now, and at the run's first start
         self._restored: list[Group] = []
-
-    def note_given(self) -> None:
-        self._given = self._first_given = self._settings()
 
     def state_dict(self) -> dict[str, Any]:
         indices = range(len(self._first_given), len(self._optimizer.param_groups))

@@ -168,7 +168,13 @@ class Session:
         hooks = self._arranged(hooks, strategy, total, summaries=flag("summaries", summaries))
         runner = HookRunner(self, hooks, train_state)
         self._state = RunState(
-            self.models, self.optimizers, state, schedulers, hooks, groups, strategy
+            self.models,
+            self.optimizers,
+            state,
+            hooks,
+            schedulers=schedulers,
+            group_changes=groups,
+            strategy=strategy,
         )
         scaler = self._precision.scaler
 

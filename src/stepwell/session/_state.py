@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 
 from stepwell._compat.dtensor import is_distributed, local_tensor
 from stepwell._rng import state as rng
-from stepwell._strategy import Strategy
+from stepwell._strategy import SingleProcess, Strategy
 from stepwell.checkpoint import _modules, _shards
 from stepwell.errors import CheckpointError
 from stepwell.hook import Hook
@@ -40,12 +40,14 @@ class RunState:
         models: Mapping[str, Module],
         optimizers: Mapping[str, Optimizer],
         others: Mapping[str, Any] | None,
-        schedulers: Schedulers,
         hooks: Iterable[Hook],
-        group_changes: Mapping[str, GroupChanges],
-        strategy: Strategy,
+        *,
+        schedulers: Schedulers | None = None,
+        group_changes: Mapping[str, GroupChanges] | None = None,
+        strategy: Strategy | None = None,
     ) -> None:
-        self._models, self._optimizers, self._strategy = models, optimizers, strategy
+        self._models, self._optimizers = models, optimizers
+        self._strategy, schedulers = strategy or SingleProcess(), schedulers or Schedulers(None)
         self.others = _checked_others(others)
         # Beside `state=`, so that a scheduler can move from one argument to the other.
         self._schedulers, self._stepped = schedulers, _not_among(self.others, schedulers.named)
@@ -53,15 +55,9 @@ class RunState:
         self.hooks = named_hooks(hooks)
         self._optimizer_states = {n: _rank_optimizers.stateful(o) for n, o in optimizers.items()}
         self._differ_by_rank: list[str] = []  # optimizers, as of the last save
-        self._model_changes: dict[str, ModelChanges] = {}
-        self._group_changes = group_changes
+        self._model_changes = {name: ModelChanges(each) for name, each in models.items()}
+        self._group_changes = group_changes or {}
         self._scheduler_watch = SchedulerWatch(optimizers)
-
-    def note_given(self) -> None:
-        """The session is being entered, and the objects are as the program has made them."""
-        self._model_changes = {name: ModelChanges(each) for name, each in self._models.items()}
-        for groups in self._group_changes.values():
-            groups.note_given()
 
     def after_init(self) -> None:
         for changes in self._model_changes.values():
@@ -110,7 +106,7 @@ class RunState:
             self._scheduler_watch.check(tree)
         return tree
 
-    def restore(self, saved: Tree, step: int, source: object, saved_ranks: int) -> None:
+    def restore(self, saved: Tree, source: object, *, step: int = 0, saved_ranks: int = 1) -> None:
         with contextlib.ExitStack() as undo:
             problems = [*self._fit(saved, undo), *self._take_own_optimizers(saved, saved_ranks)]
             names = self._parameter_names()

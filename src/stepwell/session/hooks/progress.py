@@ -68,7 +68,7 @@ class ProgressBar(Hook):
 
 
 class ProgressLines(Logging):
-    """Begins each line with the total, and the rate and time left as of the steps since the start."""
+    """Begins each line with the total, the rate since the last start, and the time left."""
 
     def __init__(self, total_steps: int | None) -> None:
         super().__init__(every_seconds=_LINE_SECONDS)
