@@ -12,7 +12,15 @@ ALLOWED_CIRCLE = ("stepwell.hook", "stepwell.session")  # for the annotations of
 NOT_TORCHS = {"_asdict", "_replace", "_fields", "_make", "_exit", "_getframe", "_bit_generator"}
 USES_NUMBA = "_jit.py"
 # Names that stepwell's own classes have too, so that only their receiver tells whose they are.
-SHARED_WITH_TORCH = {"_buffers", "_parameters", "_modules", "_apply", "_indices", "_values"}
+SHARED_WITH_TORCH = {
+    "_step_supports_amp_scaling",
+    "_buffers",
+    "_parameters",
+    "_modules",
+    "_apply",
+    "_indices",
+    "_values",
+}
 OUR_RECEIVERS = re.compile(r"^self$|^super|(optimizer|run)$")
 
 

@@ -4,7 +4,7 @@ import inspect
 
 import torch
 
-from stepwell._compat.scaler import ShardScaler, awaits_update
+from stepwell._compat.scaler import ShardScaler, awaits_update, takes_found_inf
 
 
 def test_the_override_is_called_and_a_step_in_progress_shows():
@@ -17,3 +17,14 @@ def test_the_override_is_called_and_a_step_in_progress_shows():
     assert (weight.grad.item(), awaits_update(scaler)) == (1, True)
     scaler.update()
     assert not awaits_update(scaler)
+
+
+def test_fused_optimizers_declare_that_they_skip_on_found_inf():
+    weight = torch.nn.Parameter(torch.ones(2))
+    weight.grad = torch.ones(2)
+    assert not takes_found_inf(torch.optim.Adam([weight]))
+    fused = torch.optim.Adam([weight], fused=True)
+    assert takes_found_inf(fused)
+    fused.found_inf = torch.ones(())
+    fused.step()
+    assert weight.tolist() == [1, 1]

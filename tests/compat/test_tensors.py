@@ -3,6 +3,7 @@
 import torch
 
 from stepwell._compat import tensors
+from stepwell._compat.tensors import write_count
 
 
 def test_foreach_operations():
@@ -24,3 +25,8 @@ def test_tensors_without_memory_of_their_own():
     assert seen == [True]
     assert tensors.is_symbolic(torch._efficientzerotensor(2))
     assert not tensors.is_symbolic(torch.ones(2))
+
+
+def test_writes_in_place_are_counted():
+    before = write_count(tensor := torch.zeros(2))
+    assert write_count(tensor.zero_()) == before + 1
