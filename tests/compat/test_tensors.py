@@ -30,3 +30,10 @@ def test_tensors_without_memory_of_their_own():
 def test_writes_in_place_are_counted():
     before = write_count(tensor := torch.zeros(2))
     assert write_count(tensor.zero_()) == before + 1
+
+
+def test_bfloat16_products_need_the_instructions(monkeypatch):
+    assert isinstance(torch.ops.mkldnn._is_mkldnn_bf16_supported(), bool)
+    assert torch.cpu.get_capabilities().keys() & {"avx512_bf16", "bf16"}
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_f": True})
+    assert not tensors.cpu_multiplies_bfloat16()

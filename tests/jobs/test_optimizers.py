@@ -6,6 +6,7 @@ from click.testing import CliRunner
 from safetensors.torch import load_file
 
 import stepwell as sw
+from stepwell.checkpoint._checkpoint_reader import CheckpointReader
 from stepwell.cli import main
 from tests.helpers import assert_same_bits
 from tests.jobs.projects import project, refusal, train
@@ -41,3 +42,36 @@ def test_warmup_stable_decay_spans_the_run(tmp_path, warmup):
         rate = sw.schedules.warmup(rest, 2)
     found = [s for s in sw.summary.read_scalars(tmp_path / "run") if s.tag == "learning_rate"]
     assert [each.value for each in found] == pytest.approx([rate(step) for step in range(10)])
+
+
+def saved_optimizer(directory):
+    reader = CheckpointReader(directory / "step-00000010")
+    (saved,) = reader.decode(reader.tree())["optimizers"].values()
+    return saved
+
+
+def test_muon_takes_the_hidden_matrices_of_each_group(tmp_path):
+    groups = "[{match: bias, weight_decay: 0, betas: [0.8, 0.9]}]"
+    overrides = ["optimizer.name=Muon", "optimizer.ns_dtype=float32", f"optimizer.groups={groups}"]
+    train(job := project(tmp_path), *overrides, directory=tmp_path / "run")
+    found = saved_optimizer(tmp_path / "run")["param_groups"]
+    assert [(group["name"], group["use_muon"]) for group in found] == [
+        ("group 0, adamw", False),
+        ("group 1, muon", True),
+        ("group 1, adamw", False),
+    ]
+    assert (found[1]["param_names"], tuple(found[0]["betas"])) == (["0.weight"], (0.8, 0.9))
+    forced = "optimizer.groups=[{match: bias, use_muon: true}]"
+    assert "'0.bias' has shape" in refusal(job, overrides[0], forced)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "slot"),
+    [
+        (["optimizer.name=Adafactor", "optimizer.eps=[null, 1e-2]"], "row_var"),
+        (["optimizer.name=Adagrad", "optimizer.row_wise=true"], "sum"),
+    ],
+)
+def test_a_job_can_keep_one_value_for_each_row(tmp_path, overrides, slot):
+    train(project(tmp_path), *overrides, directory=tmp_path / "run")
+    assert saved_optimizer(tmp_path / "run")["state"][0][slot].shape[1] == 1

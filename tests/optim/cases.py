@@ -1,6 +1,7 @@
 """The table of optimizers. Each row goes through the whole battery."""
 
 import functools
+import types
 from typing import NamedTuple
 
 import pytest
@@ -10,13 +11,25 @@ import stepwell as sw
 from tests.device import device
 
 
+class MuonForAnyShape(sw.optim.Muon):
+    """Gives vectors to its AdamW without a second group, so that one list of tensors serves."""
+
+    def rule(self, w, g, s, h):
+        as_adamw = dict(use_muon=False, betas=(0.9, 0.999), lr=h.lr, eps=h.eps, weight_decay=0)
+        return super().rule(w, g, s, h if w.ndim > 1 else types.SimpleNamespace(**as_adamw))
+
+    def check_settings(self, group):
+        super().check_settings({**group, "params": ()})
+
+
 class Case(NamedTuple):
     name: str
     settings: dict
     in_torch: bool = True
 
     def ours(self, params, **options):
-        return getattr(sw.optim, self.name)(params, **{**self.settings, **options})
+        kind = MuonForAnyShape if self.name == "Muon" else getattr(sw.optim, self.name)
+        return kind(params, **{**self.settings, **options})
 
     def torchs(self, params, **options):
         return getattr(torch.optim, self.name)(params, **{**self.settings, **options})
@@ -59,6 +72,11 @@ CASES = [
         in_torch=False,
     ),
     Case("LAMB", dict(lr=0.01, weight_decay=0.1), in_torch=False),
+    Case("Lion", dict(lr=0.01, weight_decay=0.1), in_torch=False),
+    # These are compared with torch's in test_matrix_optimizers.py, on what torch's can take.
+    Case("Adafactor", dict(lr=0.1, eps=(1e-6, 1e-3)), in_torch=False),
+    Case("Adagrad", dict(lr=0.1, row_wise=True), in_torch=False),
+    Case("Muon", dict(lr=0.01, ns_dtype=torch.float32), in_torch=False),
 ]
 
 every_case = pytest.mark.parametrize("case", CASES, ids=str)

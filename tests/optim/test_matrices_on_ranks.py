@@ -1,17 +1,23 @@
 """Means and functions of matrices cover the whole parameter, however ranks share it."""
 
 import contextlib
+import functools
+from unittest import mock
 
+import pytest
 import torch
+from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.placement_types import _StridedShard
 from torch.testing import assert_close
 
-from stepwell.optim._interface import state_of
+import stepwell as sw
+from stepwell.optim import _muon
+from stepwell.optim._interface import set_replicas
 from stepwell.optim.rules import on_matrices
 from tests.distributed import ranks
-from tests.helpers import reference_backend
+from tests.helpers import assert_same_bits, reference_backend
 from tests.kernels.interpreter import interpreted
 from tests.optim.cases import give_gradients
 from tests.optim.test_rows_and_columns import Custom, Means, Whole, parameters
@@ -53,7 +59,7 @@ def matrices_seen(params, replicas=None):
             return on_matrices(transposed, g)
 
     optimizer = Transposing(params)
-    state_of(optimizer).replicas = replicas
+    set_replicas(optimizer, replicas)
     for param in params:
         param.grad = param.clone()
     optimizer.step()
@@ -79,8 +85,57 @@ def on_four_ranks():
 
     copies = parameters([(3, 3)] * 7)
     shards = [distribute_tensor(each, line, [Shard(0)], src_data_rank=None) for each in copies]
-    return matrices_seen(shards), matrices_seen(copies, dict.fromkeys(copies, line.get_group()))
+    return matrices_seen(shards), matrices_seen(copies, line.get_group())
 
 
 def test_ranks_match_one_process_and_work_on_each_matrix_once(tmp_path):
     assert ranks.results(4, on_four_ranks, scratch=tmp_path) == [(2, 2), (2, 2), (2, 2), (1, 1)]
+
+
+def trained(name, wrap, folder, steps, rows=slice(None)):
+    """The weights after a session of `steps` in all, and how many matrices it orthogonalised."""
+    torch.manual_seed(0)
+    model = nn.Sequential(*(nn.Linear(7, 7) for _ in range(4)), nn.Linear(7, 1))
+    batch, wrapped = torch.randn(8, 7)[rows], wrap(model)
+    if name == "Muon":
+        groups = sw.optim.muon_groups(wrapped)
+        optimizer = sw.optim.Muon(groups, 0.01, ns_dtype=torch.float32, clip_norm=0.1)
+    else:
+        optimizer = getattr(sw.optim, name)(wrapped.parameters(), clip_norm=0.1)
+    with (
+        mock.patch.object(_muon, "orthogonalised", wraps=_muon.orthogonalised) as calls,
+        sw.Session(
+            folder, model=wrapped, optimizer=optimizer, data=[batch], max_steps=steps
+        ) as session,
+    ):
+        for batch in session:
+            session.minimize(wrapped(batch).square().mean())
+    weights = [getattr(p, "full_tensor", p.clone)().detach() for p in model.parameters()]
+    return weights, sum(len(call.args[0]) for call in calls.call_args_list)
+
+
+RUNS = [("Muon", "replicate"), ("Muon", "shard"), ("Adafactor", "shard")]
+
+
+def in_sessions(folder):
+    own = slice(torch.distributed.get_rank(), None, 2)
+    results = []
+    for name, way in RUNS:
+        run = functools.partial(trained, name, getattr(sw.distributed, way), rows=own)
+        run(folder / name / way, 2)
+        resumed, whole = run(folder / name / way, 3), run(None, 3)
+        assert_same_bits(resumed[0], whole[0])
+        results.append(([weight.tolist() for weight in whole[0]], whole[1]))
+    return results
+
+
+@pytest.mark.filterwarnings("ignore:The data may not resume")  # it has only one batch
+def test_sessions_on_two_ranks_match_one_process_and_resume_in_it(tmp_path):
+    torch.set_num_threads(1)  # as on the ranks
+    first, _ = ranks.results(2, in_sessions, tmp_path, scratch=tmp_path)
+    for (name, way), (weights, matrices) in zip(RUNS, first, strict=True):
+        expected, all_matrices = trained(name, lambda model: model, None, 3)
+        assert_close(list(map(torch.tensor, weights)), expected, rtol=1e-4, atol=1e-4)
+        assert 2 * matrices == all_matrices
+        resumed, _ = trained(name, lambda model: model, tmp_path / name / way, 4)
+        assert_close(resumed, trained(name, lambda model: model, None, 4)[0], rtol=1e-4, atol=1e-4)

@@ -56,13 +56,18 @@ def sparse_step(optimizer, rows, seed):
 @every_optimizer
 def test_every_optimizer_stays_near_its_float32_state(case):
     narrow, wide = (train(case.ours(plain_parameters(), **each), 10) for each in (NARROW, {}))
-    assert all(slot.dtype == torch.bfloat16 for slot in slots(narrow))
-    assert 2 * sum(s.nbytes for s in slots(narrow)) == sum(s.nbytes for s in slots(wide))
+    for param, twin in zip(all_parameters(narrow), all_parameters(wide), strict=True):
+        for key in narrow.state[param].keys() - {"step"}:  # small slots stay as they are
+            slot, full = narrow.state[param][key], wide.state[twin][key]
+            assert slot.dtype == (torch.bfloat16 if full.shape == param.shape else torch.float32)
     start, ours, theirs = (
         nn.utils.parameters_to_vector(params).detach()
         for params in (plain_parameters(), all_parameters(narrow), all_parameters(wide))
     )
     # Ftrl's weights are their slots, scaled: the error is relative to them, not to their change.
+    if case.name == "Lion":  # whose steps are signs: equal, or opposite where rounding decides
+        assert (ours != theirs).float().mean() < 0.05
+        return
     assert (ours - theirs).norm() <= 0.02 * (theirs - start * (case.name != "Ftrl")).norm()
 
 

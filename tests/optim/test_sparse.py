@@ -35,9 +35,8 @@ def gradient(param, rows, seed):
 def moves_all_rows(case):
     tensorflow = case.settings.get("convention") == "tensorflow"
     momentum_alone = case.settings.get("momentum") and not case.settings.get("weight_decay")
-    return (case.name == "Adam" and tensorflow) or (
-        case.name == "SGD" and momentum_alone and not tensorflow
-    )
+    exceptions = {"Adam": tensorflow, "SGD": momentum_alone and not tensorflow}
+    return case.name == "Muon" or exceptions.get(case.name, False)
 
 
 @settings(max_examples=80)
@@ -69,9 +68,11 @@ def test_which_rows_move(case):
     (first,), (first_slots,) = outcome(optimizer)
     param.grad = gradient(param, [1, 2, 1], 1)
     optimizer.step()
-    assert (param != first).any(1).tolist() == [bool(moves_all_rows(case)), True, True, False]
+    decays = case.name == "Muon"  # as after a dense gradient
+    assert (param != first).any(1).tolist() == [bool(moves_all_rows(case)), True, True, decays]
     for key, slot in optimizer.state[param].items():
-        if key != "step" and not moves_all_rows(case):
+        # Adafactor's rows decay together, though a weight without a gradient stays.
+        if key != "step" and not moves_all_rows(case) and case.name != "Adafactor":
             assert_same_bits(slot[[0, 3]], first_slots[key][[0, 3]])
     assert_close(optimizer.last_update(param), param - first)
     average = (start + first) / 4 + param / 2

@@ -33,3 +33,11 @@ def is_symbolic(tensor: Tensor) -> bool:
 def write_count(tensor: Tensor) -> int:
     """How often the tensor has been changed in place. Inference tensors keep no count."""
     return 0 if tensor.is_inference() else tensor._version
+
+
+def cpu_multiplies_bfloat16() -> bool:
+    """Whether torch's matrix products use bfloat16 instructions here. Without, they are slow."""
+    features = torch.cpu.get_capabilities()
+    has_instructions = any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+    usable = has_instructions and torch.backends.mkldnn.is_available()
+    return bool(usable and torch.ops.mkldnn._is_mkldnn_bf16_supported())

@@ -8,6 +8,8 @@ _MOST_STEPS = 20_000  # of a longer run, so many are sampled
 
 
 def group_names(run: Run) -> list[str]:
+    if all("name" in group for group in run.optimizer.param_groups):
+        return [str(group["name"]) for group in run.optimizer.param_groups]
     groups = [each for each in run.job.settings.optimizer.groups if not each.frozen]
     names = [each.rest.get("name") or ", ".join(each.match) for each in groups]
     names.append("the rest" if run.job.settings.optimizer.groups else "all")

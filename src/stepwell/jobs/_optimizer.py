@@ -40,13 +40,23 @@ _ALIASES: dict[str, tuple[str, dict[str, Any]]] = {
 OWN_KEYS = ("name", "groups", "masks", "average_buffers")
 OPTIONS = {name: _values.Parameter(each) for name, each in typing.get_type_hints(Options).items()}
 OPTIONS["state_dtype"] = _values.Parameter(typing.Literal["bfloat16", "float32"] | None)
+_DTYPES = {
+    "state_dtype": OPTIONS["state_dtype"],
+    "ns_dtype": _values.Parameter(typing.Literal["bfloat16", "float32"] | None),
+}
+# The settings that a group may have, although the optimizer's defaults lack them.
+_GROUP_KEYS: dict[type, dict[str, Any]] = {
+    optim.Muon: {"use_muon": bool, "betas": tuple[float, float]},
+    optim.Adagrad: {"row_wise": bool},
+}
 
 
 def arguments_of(given: dict[str, Any]) -> dict[str, Any]:
     """The settings as our constructors take them: a file can only name a dtype."""
-    if isinstance(name := given.get("state_dtype"), str):
-        return {**given, "state_dtype": getattr(torch, name)}
-    return dict(given)
+    return {
+        key: getattr(torch, value) if key in _DTYPES and isinstance(value, str) else value
+        for key, value in given.items()
+    }
 
 
 class ApplyJobSettings(Hook):
@@ -114,7 +124,7 @@ class OptimizerConfig:
         groups += [{"params": list(left.items())}] if left else []
         if not groups:
             problems.add("optimizer", "the model has no parameter left to train")
-        return groups
+        return _split_for_muon(groups, model) if issubclass(self.kind, optim.Muon) else groups
 
     def _masks(self, model: Module, problems: Problems) -> dict[Tensor, Any]:
         unmasked, masks = _trained(model), dict[Tensor, Any]()
@@ -146,6 +156,22 @@ class OptimizerConfig:
         return ApplyJobSettings(optimizer, rates, masks)
 
 
+def _split_for_muon(groups: list[dict[str, Any]], model: Module) -> list[dict[str, Any]]:
+    """A group that does not say `use_muon` becomes two, as `muon_groups` would have it."""
+    usual = {p: group for group in optim.muon_groups(model) for _, p in group["params"]}
+    split = []
+    for at, group in enumerate(groups):
+        name = group.get("name", f"group {at}")
+        if "use_muon" in group:
+            split.append({**group, "name": name})
+            continue
+        for use_muon, label in ((True, "muon"), (False, "adamw")):
+            if params := [p for p in group["params"] if usual[p[1]]["use_muon"] == use_muon]:
+                part = f"{name}, {label}" if len(groups) > 1 else label
+                split.append({**group, "params": params, "name": part, "use_muon": use_muon})
+    return split
+
+
 def move_schedule(optimizer: optim.FusedOptimizer, step: int) -> None:
     state_of(optimizer).move_schedule(optimizer.param_groups, step)
 
@@ -161,7 +187,7 @@ def configure(settings: _schema.Optimizer, problems: Problems) -> OptimizerConfi
     parameters = _values.parameters_of(kind, skip=1) or {}
     if is_ours:
         parameters.pop("**", None)
-        parameters |= OPTIONS
+        parameters |= {key: _DTYPES[key] for key in parameters.keys() & _DTYPES.keys()} | OPTIONS
     settings.rest = _values.bound(parameters, settings.rest, "optimizer", problems, others=OWN_KEYS)
     arguments = arguments_of(settings.rest) if is_ours else settings.rest
     trial = _tried(kind, arguments, "optimizer", problems)
@@ -173,6 +199,8 @@ def configure(settings: _schema.Optimizer, problems: Problems) -> OptimizerConfi
     in_groups["name"] = _values.Parameter(str)
     if is_ours:
         in_groups["grad_multiplier"] = _values.Parameter(float)
+    for base in filter(_GROUP_KEYS.__contains__, kind.__mro__):
+        in_groups |= {name: _values.Parameter(each) for name, each in _GROUP_KEYS[base].items()}
     for at, group in enumerate(settings.groups):
         key = f"optimizer.groups.{at}"
         group.rest = _values.bound(in_groups, group.rest, key, problems, others=("match", "frozen"))

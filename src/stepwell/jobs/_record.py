@@ -27,7 +27,7 @@ NAME = "settings.json"
 VERSION = 1
 # These change what the saved state means. A model's changes are judged by its weights' shapes.
 _FIXED = re.compile(
-    r"optimizer\.(name|convention|groups\.\d+\.(match|frozen))|model\.(optimizer|restart)"
+    r"optimizer\.(name|convention|row_wise|groups\.\d+\.(match|frozen|use_muon|row_wise))|model\.(optimizer|restart)"
 )
 _ONLY_AT_THE_START = re.compile(r"seed|warm_start\..*")
 

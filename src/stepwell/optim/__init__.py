@@ -6,6 +6,7 @@ Other packages use `_interface`, which is the one way to an optimizer's own stat
 
 from stepwell.optim import rules
 from stepwell.optim._adadelta import Adadelta
+from stepwell.optim._adafactor import Adafactor
 from stepwell.optim._adagrad import Adagrad
 from stepwell.optim._adagrad_da import AdagradDA
 from stepwell.optim._adam import Adam, AdamW
@@ -13,7 +14,10 @@ from stepwell.optim._base import FusedOptimizer
 from stepwell.optim._ftrl import Ftrl
 from stepwell.optim._lamb import LAMB
 from stepwell.optim._lars import LARS
+from stepwell.optim._lion import Lion
 from stepwell.optim._moving_average import ExponentialMovingAverage
+from stepwell.optim._muon import Muon
+from stepwell.optim._muon_groups import muon_groups
 from stepwell.optim._proximal_adagrad import ProximalAdagrad
 from stepwell.optim._proximal_sgd import ProximalSGD
 from stepwell.optim._rmsprop import RMSprop
@@ -25,6 +29,7 @@ __all__ = [
     "LARS",
     "SGD",
     "Adadelta",
+    "Adafactor",
     "Adagrad",
     "AdagradDA",
     "Adam",
@@ -32,9 +37,12 @@ __all__ = [
     "ExponentialMovingAverage",
     "Ftrl",
     "FusedOptimizer",
+    "Lion",
+    "Muon",
     "ProximalAdagrad",
     "ProximalSGD",
     "RMSprop",
     "SparseAdam",
+    "muon_groups",
     "rules",
 ]

@@ -2,6 +2,7 @@ from __future__ import annotations
 
 from typing import Unpack
 
+import torch
 from torch.optim.optimizer import ParamsT
 
 from stepwell._arguments import number
@@ -13,7 +14,7 @@ from stepwell.optim._rates import Group, Rate
 from stepwell.optim._trace import Slots
 
 
-class Adadelta(DropIn):
+class Adadelta(DropIn, torch.optim.Adadelta):
     """Adadelta (Zeiler, 2012); a drop-in for `torch.optim.Adadelta`."""
 
     def __init__(

@@ -3,6 +3,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, Unpack
 
+import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
@@ -15,7 +16,7 @@ from stepwell.optim._rates import Group, Rate
 from stepwell.optim._trace import Slots
 
 
-class Adam(DropIn):
+class Adam(DropIn, torch.optim.Adam):
     """Adam (Kingma and Ba, 2015); a drop-in for `torch.optim.Adam`."""
 
     def __init__(
@@ -57,14 +58,12 @@ class Adam(DropIn):
         else:
             g = -g if h.maximize else g
             w = w * (1 - h.lr * h.weight_decay) if h.weight_decay else w
-        beta1, beta2 = h.betas
         mean, square = moments(g, s, h)
         if h.amsgrad:
             s.max_exp_avg_sq = square = maximum(s.max_exp_avg_sq, square)
         if self._like_tensorflow:
             return w - corrected_rate(s, h) * mean / (sqrt(square) + h.eps)
-        rate = h.lr / (1 - beta1**s.step)
-        return w - rate * mean / (sqrt(square) * (1 - beta2**s.step) ** -0.5 + h.eps)
+        return w - adam_step(mean, square, s, h)
 
     def _moves_all_rows(self, group: Group) -> bool:
         return self._like_tensorflow
@@ -76,7 +75,7 @@ class Adam(DropIn):
         flag("decoupled_weight_decay", group["decoupled_weight_decay"])
 
 
-class AdamW(Adam):
+class AdamW(Adam, torch.optim.AdamW):
     """Adam with decoupled weight decay (Loshchilov and Hutter, 2019); a drop-in for torch's."""
 
     def __init__(
@@ -125,6 +124,13 @@ def moments(g: Value, s: Slots, h: Settings) -> tuple[Value, Value]:
     s.exp_avg += (1 - beta1) * (g - s.exp_avg)
     s.exp_avg_sq = beta2 * s.exp_avg_sq + (1 - beta2) * g * g
     return s.exp_avg, s.exp_avg_sq
+
+
+def adam_step(mean: Value, square: Value, s: Slots, h: Settings) -> Value:
+    """What Adam subtracts from the weight, given the two moments."""
+    beta1, beta2 = h.betas
+    rate = h.lr / (1 - beta1**s.step)
+    return rate * mean / (sqrt(square) * (1 - beta2**s.step) ** -0.5 + h.eps)
 
 
 def corrected_rate(s: Slots, h: Settings) -> Value:

@@ -25,7 +25,7 @@ from stepwell.optim._options import OPTIONS, Options, checked_options
 from stepwell.optim._rates import Group, Rates, first_rate
 from stepwell.optim._state import OptimizerState, StepInputs
 from stepwell.optim._stepper import Stepper
-from stepwell.optim._trace import Slots
+from stepwell.optim._trace import Slots, Weight
 from stepwell.optim._view import OptimizerView, UpdateRule, members_of, parameters_in
 
 
@@ -56,9 +56,9 @@ class FusedOptimizer(Optimizer):
         self._stepper = Stepper()
         defaults = {**defaults, "lr": first_rate(defaults["lr"], 0)}
         self._check_new_group(defaults)
-        super().__init__(params, defaults)
+        Optimizer.__init__(self, params, defaults)  # not that of a drop-in's torch class
 
-    def rule(self, w: Value, g: Value, s: Slots, h: Settings) -> Value:
+    def rule(self, w: Weight, g: Value, s: Slots, h: Settings) -> Value:
         """Return the new weight, given weight `w`, gradient `g`, slots `s` and settings `h`."""
         raise NotImplementedError(f"{type(self).__name__} must define rule(self, w, g, s, h)")
 
@@ -93,7 +93,12 @@ class FusedOptimizer(Optimizer):
         # Lightning refuses to clip for an optimizer that declares this, so only do so at need.
         options = self._fused_state.options
         clips = options.clip_norm is not None or options.clip_value is not None
-        return bool(clips or options.skip_nonfinite or self.defaults.get("fused"))
+        needed = clips or options.skip_nonfinite or self.defaults.get("fused")
+        return bool(vars(self).get("_step_supports_amp_scaling", needed))
+
+    @_step_supports_amp_scaling.setter
+    def _step_supports_amp_scaling(self, value: bool) -> None:  # a plain attribute in torch
+        vars(self)["_step_supports_amp_scaling"] = value
 
     @with_step_hooks
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -216,7 +221,7 @@ class FusedOptimizer(Optimizer):
             param_group = dict(param_group)
         step = self._fused_state.counts.steps
         self._check_new_group({**self.defaults, **param_group, "lr": first_rate(rate, step)})
-        super().add_param_group(param_group)
+        Optimizer.add_param_group(self, param_group)
         self._fused_state.rates.adopt(len(self.param_groups) - 1, param_group, rate, step)
 
     def state_dict(self) -> dict[str, Any]:
@@ -260,7 +265,7 @@ class FusedOptimizer(Optimizer):
                 state, like_tensorflow=like_tensorflow
             )
         defaults = dict(state.get("defaults") or self.defaults)
-        super().__setstate__(state)
+        Optimizer.__setstate__(self, state)
         self.defaults = defaults  # torch adds a key that not every rule has
         self._stepper = Stepper()
 

@@ -97,7 +97,7 @@ class BoundPlan:
             stand_ins[gate], positions = operands[positions[AVERAGE]], {**positions, GRADIENT: gate}
             jobs[index] = Job(traced.program, positions, gate, settings_rows[traced])
         scratch = Scratch(first=len(operands))
-        jobs = scratch.added_to(jobs, members, view.state.replicas or {})
+        jobs = scratch.added_to(jobs, members, view.state.replicas)
         for each in (self._last_operands, operands, stand_ins):
             each += scratch.tensors
         self.meets_ranks = any(job.meets_ranks for job in jobs.values())

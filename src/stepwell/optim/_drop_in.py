@@ -30,7 +30,8 @@ class Default(float):
 class DropIn(FusedOptimizer):
     """Keeps torch's own keys in each group, so that state dicts load in both directions.
 
-    `foreach` and `fused` choose between torch's implementations, and change no result here.
+    `foreach` and `fused` choose between torch's implementations, and change no result here. A
+    subclass also inherits from torch's class, for code that asks `isinstance`, but runs none of it.
     """
 
     def __init__(
@@ -53,7 +54,7 @@ class DropIn(FusedOptimizer):
                 raise ValueError(
                     f"{name} must be False, got {group[name]!r}. It needs torch.optim's own class."
                 )
-        flag("maximize", group["maximize"])
+        flag("maximize", group.get("maximize", False))
         for name in ("weight_decay", "eps", "momentum"):
             if name in group:
                 number(name, group[name], at_least=0)

@@ -54,6 +54,7 @@ __all__ = [
     "option_of",
     "parameters_in",
     "raw_weights_of",
+    "set_replicas",
     "skip_step",
     "state_of",
     "unwrap",
@@ -121,6 +122,16 @@ def forget_parameters(optimizer: Optimizer, params: Iterable[Tensor]) -> None:
 def forget_plan(optimizer: FusedOptimizer) -> None:
     """Call this after adding or removing an entry of `OptimizerState.extras`."""
     optimizer._stepper.forget()
+
+
+def set_replicas(optimizer: Optimizer, group: Any) -> None:
+    """Say which process group has the same parameters and gradients, and steps in lockstep.
+
+    Its ranks then share out the work on whole matrices. None takes that back.
+    """
+    if isinstance(optimizer, FusedOptimizer) and optimizer._fused_state.replicas is not group:
+        optimizer._fused_state.replicas = group
+        forget_plan(optimizer)
 
 
 def updates_rows_apart(optimizer: FusedOptimizer, index: int) -> bool:

@@ -2,6 +2,7 @@ from __future__ import annotations
 
 from typing import Unpack
 
+import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
@@ -14,7 +15,7 @@ from stepwell.optim._rates import Group, Rate
 from stepwell.optim._trace import Slots
 
 
-class RMSprop(DropIn):
+class RMSprop(DropIn, torch.optim.RMSprop):
     """RMSprop (Tieleman and Hinton, 2012); a drop-in for `torch.optim.RMSprop`."""
 
     def __init__(

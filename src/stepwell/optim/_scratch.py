@@ -31,7 +31,7 @@ class Scratch:
         self.tensors: list[Tensor] = []
 
     def added_to(
-        self, jobs: Mapping[int, Job], members: Sequence[Member], replicas: Mapping[Tensor, Any]
+        self, jobs: Mapping[int, Job], members: Sequence[Member], replicas: Any
     ) -> dict[int, Job]:
         """The jobs, which go by an index in `members`, with their scratch tensors and waves."""
         jobs = dict(jobs)
@@ -65,9 +65,8 @@ class Scratch:
                 part = memory[param.device][start : start + size]
                 tensors[call.name] = _stack(part, unwrap(param), call, len(wave))
                 start += _aligned(size)
-            group = replicas.get(param)
-            on_whole = functools.partial(on_one_rank, param, group)
-            stacks = Stacks(tensors, ranks_sharing(param, group), on_whole)
+            on_whole = functools.partial(on_one_rank, param, replicas)
+            stacks = Stacks(tensors, ranks_sharing(param, replicas), on_whole)
             for place, index in enumerate(wave):
                 job = jobs[index]._replace(wave=number, stacks=stacks, stack_place=place)
                 for name, stack in tensors.items():
@@ -80,9 +79,7 @@ class Scratch:
         return job._replace(operands={**job.operands, name: self._first + len(self.tensors) - 1})
 
 
-def _waves(
-    jobs: Mapping[int, Job], members: Sequence[Member], replicas: Mapping[Tensor, Any]
-) -> list[list[int]]:
+def _waves(jobs: Mapping[int, Job], members: Sequence[Member], replicas: Any) -> list[list[int]]:
     """The jobs whose matrices are stacked together.
 
     Parameters without a job keep their places, so the stacks, which may decide a product's bits,
@@ -91,13 +88,13 @@ def _waves(
     seen: Counter[Any] = Counter()
     waves: dict[tuple[Any, int, int, Program], list[int]] = defaultdict(list)
     for index, (param, group, _, _) in enumerate(members):
-        local, replicated = unwrap(param), replicas.get(param)
+        local = unwrap(param)
         spread: Any = param
-        placed = (spread.device_mesh, spread.placements) if is_distributed(param) else replicated
+        placed = (spread.device_mesh, spread.placements) if is_distributed(param) else None
         form = id(group), param.shape, _strides(local), param.dtype, param.device, placed
         if index in jobs and (job := jobs[index]).program.calls:
             room = _WAVE_ON_CPU if param.device.type == "cpu" else _WAVE_ELSEWHERE
-            capacity = max(1, room // max(1, param.numel())) * ranks_sharing(param, replicated)
+            capacity = max(1, room // max(1, param.numel())) * ranks_sharing(param, replicas)
             waves[form, seen[form] // capacity, job.settings, job.program].append(index)
         seen[form] += 1
     return list(waves.values())

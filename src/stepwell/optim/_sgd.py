@@ -2,6 +2,7 @@ from __future__ import annotations
 
 from typing import Unpack
 
+import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
@@ -14,7 +15,7 @@ from stepwell.optim._rates import Group, Rate
 from stepwell.optim._trace import Slots
 
 
-class SGD(DropIn):
+class SGD(DropIn, torch.optim.SGD):
     """Gradient descent with optional momentum; a drop-in for `torch.optim.SGD`."""
 
     _always_counts = False

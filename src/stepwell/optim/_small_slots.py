@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -33,12 +33,14 @@ class SmallSlotSpec(SlotSpec):
             unwrap(slot).copy_(value.detach().reshape(()))
             return slot
         self._check(param, value, what)
-        if is_distributed(slot) and not is_distributed(value):
+        value, like = value.detach(), cast(Any, slot)
+        if is_distributed(slot) and is_distributed(value):
+            value = value.redistribute(placements=like.placements)
+        elif is_distributed(slot):
             from torch.distributed.tensor import distribute_tensor
 
-            like: Any = slot
             value = distribute_tensor(value, like.device_mesh, like.placements, src_data_rank=None)
-        return slot.copy_(value.detach())
+        return slot.copy_(value)
 
     def conform(self, param: Tensor, slot: Any, what: str) -> Tensor:
         self._check(param, slot, what)

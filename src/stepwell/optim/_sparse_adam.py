@@ -2,6 +2,7 @@ from __future__ import annotations
 
 from typing import Any, Unpack
 
+import torch
 from torch.optim.optimizer import ParamsT
 
 from stepwell.kernels.settings import Settings
@@ -13,7 +14,7 @@ from stepwell.optim._rates import Group, Rate
 from stepwell.optim._trace import Slots
 
 
-class SparseAdam(DropIn):
+class SparseAdam(DropIn, torch.optim.SparseAdam):
     """Lazy Adam: only the rows that a sparse gradient touches move, and only their moments decay.
 
     A drop-in for `torch.optim.SparseAdam` that takes dense gradients too.

@@ -38,12 +38,14 @@ class OptimizerState:
     buffer_averages: BufferAverages = dataclasses.field(default_factory=BufferAverages)
     grad_norm: float | Tensor | None = None  # of the last step; a tensor while it is on a GPU
     raw_weights: dict[Tensor, Tensor] | None = None  # the live weights, inside `averaged()`
+    # Whether a CPU multiplies matrices in bfloat16, if the machine decided that. It decides bits.
+    cpu_bfloat16: bool | None = None
     # On a parameter server: each part's parameter and first element in the workers' optimizer.
     rng_offsets: Sequence[tuple[int, int]] | None = None
     # On a worker: sends the step to the parameter servers.
     remote_step: Callable[[StepInputs], None] | None = None
-    # The process group that has the same copy of a parameter and of its gradient, where known.
-    replicas: Mapping[Tensor, Any] | None = None
+    # The process group whose ranks have the same unsharded parameters and gradients, if known.
+    replicas: Any = None
 
     def for_copy(self) -> OptimizerState:
         """The state without what holds only in this process or inside a `with` block."""

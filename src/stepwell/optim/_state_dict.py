@@ -13,6 +13,7 @@ from torch import Tensor
 
 from stepwell._arguments import integer
 from stepwell._compat import distributed_state_dict
+from stepwell._compat.tensors import cpu_multiplies_bfloat16
 from stepwell.optim import _distributed_checkpoint
 from stepwell.optim._counts import Counts
 from stepwell.optim._extras import AVERAGE, EXTRAS, LAST_UPDATE, MASK
@@ -26,6 +27,7 @@ from stepwell.optim._view import Member, OptimizerView, members_of
 KEY = "stepwell"  # torch's loader ignores top-level keys that it does not know
 VERSION = 1
 BUFFERS = "buffer_averages"  # in our part, if there are any
+_CPU_BFLOAT16 = "cpu_bfloat16"  # likewise
 _SAVED_NAMES = {AVERAGE: "averages", MASK: "masks", LAST_UPDATE: "last_updates"}
 TABLES = list(_SAVED_NAMES.values())  # the entries of our part that go by parameter
 
@@ -38,6 +40,8 @@ def own_part(view: OptimizerView, groups: list[Group]) -> dict[str, Any]:
         part[saved_name] = {n: found[key] for n, found in extras.items() if key in found}
     if buffers := view.state.buffer_averages.state_dict():
         part[BUFFERS] = buffers
+    if view.state.cpu_bfloat16 is not None:
+        part[_CPU_BFLOAT16] = view.state.cpu_bfloat16
     return part
 
 
@@ -76,7 +80,7 @@ class Loader:
             }
 
         self._extras, self._counts = state.extras, state.counts
-        self._buffer_averages = state.buffer_averages
+        self._buffer_averages, self._cpu_bfloat16 = state.buffer_averages, state.cpu_bfloat16
         if part or KEY in saved:
             self._take_own_part(state, part)
             return {"state": {}, "param_groups": groups}
@@ -90,6 +94,7 @@ class Loader:
         view.slots.update(self._slots | self._others)
         view.state.extras, view.state.counts = self._extras, self._counts
         view.state.buffer_averages = self._buffer_averages
+        view.state.cpu_bfloat16 = self._cpu_bfloat16
         view.state.rates.move_to(view.groups, self._counts.steps)
 
     def _take_own_part(self, state: OptimizerState, part: Mapping[str, Any]) -> None:
@@ -107,6 +112,16 @@ class Loader:
         self._counts = Counts(*(integer(field.name, part[field.name]) for field in fields))
         if state.options.ema_decay is not None:
             self._buffer_averages = state.buffer_averages.loaded(part.get(BUFFERS, {}))
+        if state.cpu_bfloat16 is not None and _CPU_BFLOAT16 in part:
+            self._cpu_bfloat16 = bool(part[_CPU_BFLOAT16])
+            on_cpu = any(member.param.is_cpu for member in self._members.values())
+            if self._cpu_bfloat16 and on_cpu and not cpu_multiplies_bfloat16():
+                warnings.warn(
+                    "This run began with Muon's matrices in bfloat16, and keeps to that for the "
+                    "sake of its bits. This CPU has no bfloat16 instructions, so steps will be "
+                    "slow. To change, pass ns_dtype=torch.float32.",
+                    stacklevel=2,
+                )
         # A mask that the saved state says nothing about stays, as options do.
         self._extras = {p: {MASK: e[MASK]} for p, e in state.extras.items() if MASK in e}
         for key, saved_name in _SAVED_NAMES.items():

@@ -12,12 +12,13 @@ from stepwell.kernels.values import (
     sqrt,
     where,
 )
-from stepwell.optim._trace import Slots
+from stepwell.optim._trace import Slots, Weight
 
 __all__ = [
     "Settings",
     "Slots",
     "Value",
+    "Weight",
     "maximum",
     "mean",
     "minimum",

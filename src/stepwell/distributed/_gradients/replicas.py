@@ -23,6 +23,7 @@ from stepwell.distributed._gradients.gpus import check_own_gpus
 from stepwell.distributed._gradients.rows import sparse_tables
 from stepwell.distributed._health import failure_detection
 from stepwell.errors import StepwellError
+from stepwell.optim._interface import set_replicas
 
 
 class Replicas:
@@ -87,6 +88,7 @@ class Replicas:
         share = self._shares.get(optimizer)
         if share is None or share.identities != list(map(id, _parameters(optimizer))):
             share = self._shares[optimizer] = _Share(optimizer, self._wrappers, self._tables)
+            set_replicas(optimizer, torch.distributed.group.WORLD)
         averager = share.averager()
         if averager is not None or self._sharded.may_hold_gradients:
             with failure_detection.waiting_for("the other ranks' gradients"):
@@ -124,6 +126,8 @@ class Replicas:
         for wrapper in self._wrappers:
             wrapper.close()
         self._sharded.set_syncing(True)
+        for optimizer in self._shares:
+            set_replicas(optimizer, None)
         self._shares.clear()
 
     @contextlib.contextmanager

@@ -1,0 +1,1 @@
+"""A small GPT on real text, trained with Muon by a script or by a job file."""
