@@ -107,7 +107,8 @@ class EarlyStopping(Hook):
         self._judge(session)
 
     def end(self, session: Session) -> None:
-        self._best.warn_if_never_logged(session, "EarlyStopping")
+        # Later, since the `end` of a hook that comes after this one may yet log the metric.
+        session.on_close(lambda: self._best.warn_if_never_logged(session, "EarlyStopping"))
 
     def state_dict(self) -> dict[str, Any]:
         return self._best.state_dict()
