@@ -157,6 +157,7 @@ def test_state_that_differs_by_rank_is_saved_by_each(by_rank, kind):
         assert_same_bits(resumed[0], undisturbed[0])
 
 
+@pytest.mark.filterwarnings("ignore:The number of threads")
 def test_such_state_does_not_pass_to_another_number_of_ranks_in_silence(by_rank, root):
     model = tagger()
     with (
