@@ -1,4 +1,4 @@
-"""Writes the table of ops in docs/graph-ops.md: `python -m tests.docs.graph_ops`."""
+"""Writes the table of ops in docs/tensorflow/graph-ops.md: `python -m tests.docs.graph_ops`."""
 
 import re
 from collections import defaultdict
@@ -10,7 +10,7 @@ from stepwell.graph._ops.variables import WRITES
 from stepwell.graph._subgraph import BUILT_IN
 from tests.helpers import ROOT
 
-PAGE = ROOT / "docs" / "graph-ops.md"
+PAGE = ROOT / "docs" / "tensorflow" / "graph-ops.md"
 HEAD = "| Family | Ops |\n|---|---|\n"
 # Where a file's own name will not do.
 TITLES = {

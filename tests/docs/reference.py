@@ -1,4 +1,4 @@
-"""Writes docs/reference.md from the code: `python -m tests.docs.reference`."""
+"""Writes docs/reference/reference.md from the code: `python -m tests.docs.reference`."""
 
 import inspect
 import re
@@ -9,14 +9,15 @@ import stepwell
 from tests.helpers import ROOT
 from tests.test_public_surface import describe, signature
 
-REFERENCE = ROOT / "docs" / "reference.md"
+REFERENCE = ROOT / "docs" / "reference" / "reference.md"
 INTRODUCTION = """\
 <!-- Written by `python -m tests.docs.reference`. Edit the docstrings instead. -->
 
 # Reference
 
 Every public name, after `import stepwell as sw`. Each links to the page that explains it. All other
-names are private. An optimizer's `**options` are [the same for all](optimizers.md#options), and the
+names are private. An optimizer's `**options` are
+[the same for all](../start/optimizers.md#options), and the
 `stepwell` command has [its own page](command.md).
 """
 
@@ -102,7 +103,9 @@ def page_of(name, value):
     module = value.__module__.removeprefix("stepwell.")
     starts = [start for start in PAGE_OF if module.startswith(start)]
     assert name in PAGE_OF or starts, f"PAGE_OF has no page for {name}, from {module}"
-    return PAGE_OF.get(name) or PAGE_OF[max(starts, key=len)]
+    link = PAGE_OF.get(name) or PAGE_OF[max(starts, key=len)]
+    [page] = (ROOT / "docs").rglob(link.partition("#")[0])
+    return f"../{page.parent.name}/{link}"
 
 
 def summary(value):

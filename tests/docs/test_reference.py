@@ -15,7 +15,7 @@ def test_the_reference_is_current():
 
 
 def test_each_name_of_tf_train_has_a_row_with_its_equivalent_and_its_page():
-    text = prose(ROOT / "docs" / "tf-train-names.md")
+    text = prose(ROOT / "docs" / "tensorflow" / "tf-train-names.md")
     rows = re.findall(r"^\| (`.*?) \| \S.* \| \[.*\]\(.*\) \|$", text, re.MULTILINE)
     names = json.loads((ANSWERS / "signatures.json").read_text())
     assert sorted(re.findall(r"`(\w+)`", " ".join(rows))) == sorted(names)

@@ -14,7 +14,9 @@ from tests.optim.cases import give_gradients, plain_parameters, train
 def test_the_manuals_example():
     names = {}
     exec(
-        re.search(r"```python\n(.*?)```", (ROOT / "docs/custom-rules.md").read_text(), re.S)[1],
+        re.search(r"```python\n(.*?)```", (ROOT / "docs/guides/custom-rules.md").read_text(), re.S)[
+            1
+        ],
         names,
     )
     param = plain_parameters()[0]

@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 
 CASES = {}
-PAGE = Path(__file__).resolve().parents[2] / "docs" / "monitored-sessions.md"
+PAGE = Path(__file__).resolve().parents[2] / "docs" / "tensorflow" / "monitored-sessions.md"
 STATUS = {1: "start", 2: "stop", 3: "checkpoint"}
 
 

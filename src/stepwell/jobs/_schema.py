@@ -1,4 +1,4 @@
-"""The keys of a job file. docs/jobs.md says what each one means."""
+"""The keys of a job file. docs/reference/jobs.md says what each one means."""
 
 from __future__ import annotations
 

@@ -45,7 +45,7 @@ class _StepUndone(BaseException):
 
 @dataclass(slots=True, kw_only=True)
 class Loop:
-    """Drives a session's steps. docs/internals.md has its states."""
+    """Drives a session's steps. docs/internals/internals.md has its states."""
 
     state: TrainState
     current: StepState
