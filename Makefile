@@ -1,11 +1,15 @@
 # Each target sets up what it needs in .venv, with the versions in constraints.txt.
 PYTHON ?= python3
+OLDEST_PYTHON ?= python3.11
+NEWEST_PYTHON ?= python3.13
 BIN := .venv/bin
 # Few of the installed modules are ever imported, so each is compiled at its first use, and kept.
-PIP := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
+INSTALL := pip install --quiet --no-compile
+PIP := $(BIN)/python -m $(INSTALL) --constraint constraints.txt
+DEVELOP := --editable . --requirement requirements/dev.txt
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: train test test-cuda lint bench
+.PHONY: train test test-cuda test-versions test-oldest test-newest lint bench
 
 train: .venv/installed
 	$(BIN)/stepwell train $(ARGS)
@@ -16,6 +20,23 @@ test: .venv/installed-dev
 # On Linux, PyPI's build of the pinned torch is the one for CUDA.
 test-cuda: .venv/installed-dev
 	$(BIN)/pytest --device cuda -ra $(ARGS)
+
+# The ends of the ranges in pyproject.toml. Each takes a few GB, and is no part of .ci/run.
+test-versions: test-oldest test-newest
+
+test-oldest test-newest: test-%: .venv-%/installed
+	.venv-$*/bin/pytest --numprocesses auto --maxprocesses 8 --dist loadfile $(ARGS)
+
+.venv-oldest/installed: pyproject.toml requirements/dev.txt
+	$(OLDEST_PYTHON) -m venv --clear $(@D)
+	sed -n '/^dependencies/,/^]/s/ *"\(.*\)>=\([0-9.]*\).*/\1==\2.*/p' $< > $(@D)/floors.txt
+	$(@D)/bin/python -m $(INSTALL) --constraint $(@D)/floors.txt $(DEVELOP)
+	touch $@
+
+.venv-newest/installed: pyproject.toml requirements/dev.txt
+	$(NEWEST_PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/python -m $(INSTALL) $(DEVELOP)
+	touch $@
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

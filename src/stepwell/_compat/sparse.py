@@ -1,7 +1,10 @@
-"""The parts of a sparse COO tensor as they lie, which `indices()` and `values()` refuse to give."""
+"""Takes a sparse COO tensor apart as it lies, and puts one together without a warning."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
+import torch
 from torch import Tensor
 
 
@@ -13,3 +16,21 @@ def uncoalesced_indices(tensor: Tensor) -> Tensor:
 def uncoalesced_values(tensor: Tensor) -> Tensor:
     """The values that go with `uncoalesced_indices`, detached."""
     return tensor._values()
+
+
+def coo_tensor(
+    indices: Tensor,
+    values: Tensor,
+    shape: Sequence[int],
+    *,
+    is_coalesced: bool | None = None,
+    check: bool = False,
+) -> Tensor:
+    """As `torch.sparse_coo_tensor`, which in torch 2.11 warns even if told whether to check."""
+    indices = indices.to(values.device, torch.int64)
+    if check:
+        torch._validate_sparse_coo_tensor_args(indices, values, shape, is_coalesced)
+    made: Tensor = torch.ops.aten._sparse_coo_tensor_unsafe(
+        indices, values, shape, dtype=values.dtype, device=values.device, is_coalesced=is_coalesced
+    )
+    return made

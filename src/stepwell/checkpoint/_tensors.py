@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.parameter import UninitializedBuffer, is_lazy
 
 from stepwell._compat.dtensor import is_distributed, local_tensor
-from stepwell._compat.sparse import uncoalesced_indices, uncoalesced_values
+from stepwell._compat.sparse import coo_tensor, uncoalesced_indices, uncoalesced_values
 from stepwell._compat.stored_tensors import quantized_per_channel, quantized_per_tensor
 from stepwell.checkpoint import _shards
 
@@ -120,10 +120,12 @@ def decode(tag: str, body: dict[str, Any], fetch: Fetch) -> Tensor:
             return quantized_per_channel(values, scales, zeros, body["axis"])
         return quantized_per_tensor(parts[0], body["scale"], body["zero_point"])
     # Unchecked, an index from a file could reach outside the tensor.
-    options: dict[str, Any] = dict(size=body["shape"], device="cpu", check_invariants=True)
     if body["layout"] == "sparse_coo":
         indices, values = parts
-        return torch.sparse_coo_tensor(indices, values, is_coalesced=body["coalesced"], **options)
+        return coo_tensor(
+            indices, values, body["shape"], is_coalesced=body["coalesced"], check=True
+        )
+    options: dict[str, Any] = dict(size=body["shape"], device="cpu", check_invariants=True)
     compressed, plain, values = parts
     layout = vars(torch)[body["layout"]]
     return torch.sparse_compressed_tensor(compressed, plain, values, layout=layout, **options)

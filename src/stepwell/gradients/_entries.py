@@ -7,6 +7,7 @@ from collections.abc import Collection
 import torch
 from torch import Tensor
 
+from stepwell._compat.sparse import coo_tensor
 from stepwell._devices import widened, widest_float
 
 
@@ -38,9 +39,7 @@ class Entries:
             values = values.to(self.dtype)
         if self._indices is None:
             return values
-        return torch.sparse_coo_tensor(
-            self._indices, values, self.shape, is_coalesced=True, check_invariants=False
-        )
+        return coo_tensor(self._indices, values, self.shape, is_coalesced=True)
 
     def aligned(self, name: str, other: Tensor) -> Tensor:
         """`other`, which must broadcast to the whole tensor, made to broadcast to `values`."""

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from stepwell._compat.sparse import coo_tensor
 from stepwell.distributed._gradients.broadcast import as_bytes
 from stepwell.kernels.rows import distinct_rows
 
@@ -46,9 +47,7 @@ def average_rows(params: Sequence[Tensor]) -> None:
                 first, second = (messages[rank, at] for at in slices[2 * number : 2 * number + 2])
                 indices.append(first.view(torch.int64).view(dims, count))
                 values.append(second.view(param.dtype).view(count, *param.shape[dims:]))
-        gradient = torch.sparse_coo_tensor(
-            torch.cat(indices, 1), torch.cat(values), param.shape, check_invariants=False
-        )
+        gradient = coo_tensor(torch.cat(indices, 1), torch.cat(values), param.shape)
         # A GPU adds repeated rows in any order, which would part the ranks' weights.
         param.grad = gradient if param.is_cpu else gradient.to(param.device).coalesce()
 

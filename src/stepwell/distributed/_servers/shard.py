@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from stepwell._compat.sparse import uncoalesced_values
+from stepwell._compat.sparse import coo_tensor, uncoalesced_values
 from stepwell.optim import FusedOptimizer
 from stepwell.optim._interface import Counts, StepInputs, apply_gradients, state_of
 
@@ -145,7 +145,7 @@ class Shard:
 
 
 def _tensor(indices: Tensor, values: Tensor, shape: torch.Size) -> Tensor:
-    return torch.sparse_coo_tensor(indices, values, shape, check_invariants=True)
+    return coo_tensor(indices, values, shape, check=True)
 
 
 def _squared_norm(gradient: Tensor) -> float:

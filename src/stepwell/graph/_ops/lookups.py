@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stepwell._compat.sparse import coo_tensor
+
 _MARK = "_stepwell_rows_apart"
 
 
@@ -35,5 +37,5 @@ class _Rows(torch.autograd.Function):
         if context.apart:
             # In adding two lookups' gradients, torch merges some rows, unless the values have gaps.
             gradient = gradient.new_empty(*gradient.shape, 2)[..., 0].copy_(gradient)
-        sparse = torch.sparse_coo_tensor(indices, gradient, context.shape, check_invariants=False)
+        sparse = coo_tensor(indices, gradient, context.shape)
         return sparse, None, None

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from stepwell import optim
-from stepwell._compat.sparse import uncoalesced_indices, uncoalesced_values
+from stepwell._compat.sparse import coo_tensor, uncoalesced_indices, uncoalesced_values
 from stepwell.graph._ops.lookups import keep_sparse
 from stepwell.graph._training._findings import Stage
 from stepwell.kernels.settings import Settings
@@ -96,7 +96,7 @@ def _like(gradient: Tensor | None, values: Tensor | None) -> Tensor | None:
     if not gradient.is_sparse:
         return values
     indices = uncoalesced_indices(gradient)
-    return torch.sparse_coo_tensor(indices, values, gradient.shape, check_invariants=False)
+    return coo_tensor(indices, values, gradient.shape)
 
 
 class SGD(Recovered, optim.SGD): ...

@@ -11,6 +11,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from stepwell._compat.sparse import coo_tensor
+
 Value = Tensor | NDArray[np.object_]
 DType = torch.dtype | type[bytes]
 _TEXT = (bytes, str, os.PathLike)
@@ -114,7 +116,7 @@ def _grown(row: Tensor, shape: Sequence[int]) -> Tensor:
 
 
 def _sparse(indices: Tensor, values: Tensor, shape: Sequence[int]) -> Tensor:
-    return torch.sparse_coo_tensor(indices, values, tuple(shape), check_invariants=False)
+    return coo_tensor(indices, values, tuple(shape))
 
 
 def _strings(array: NDArray[np.object_]) -> NDArray[np.object_]:
