@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import os
 import tempfile
@@ -7,12 +8,14 @@ os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 import pytest
 import torch
-from hypothesis import settings
 
 from tests.device import running_on
 
-settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
-settings.load_profile("repeatable")
+with contextlib.suppress(ModuleNotFoundError):  # the GPU check does without it
+    from hypothesis import settings
+
+    settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
+    settings.load_profile("repeatable")
 
 # Tests compile from nothing, and leave the user's own cache alone.
 _cache = tempfile.TemporaryDirectory(prefix="stepwell-tests-")

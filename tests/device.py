@@ -5,8 +5,6 @@ from unittest import mock
 
 import torch
 
-from stepwell.session import _devices
-
 chosen = None  # unless such a test is running under that option
 
 
@@ -16,7 +14,7 @@ def device():
 
 def standing_in():
     """In this block, sessions treat the CPU as they do an accelerator."""
-    return mock.patch.object(_devices, "_STANDING_IN", True)
+    return mock.patch("stepwell.session._devices._STANDING_IN", True)
 
 
 @contextlib.contextmanager
@@ -30,7 +28,10 @@ def running_on(name):
     chosen = name
     torch.use_deterministic_algorithms(True)
     try:
-        with standing_in() if name == "cpu" else contextlib.nullcontext():
+        with contextlib.ExitStack() as stack:
+            if name == "cpu":  # the optimizers' tests run without the packages of a session
+                with contextlib.suppress(ImportError, AttributeError):
+                    stack.enter_context(standing_in())
             yield
     finally:
         chosen = None

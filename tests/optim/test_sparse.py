@@ -2,17 +2,16 @@
 
 import contextlib
 import copy
+import random
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from torch.testing import assert_close
 
 import stepwell as sw
 from tests.device import device
 from tests.helpers import assert_same_bits, reference_backend
-from tests.optim.cases import ALL_OPTIONS, CASES, RECIPE, every_case, everything, outcome
+from tests.optim.cases import ALL_OPTIONS, RECIPE, every_case, everything, outcome
 
 pytestmark = pytest.mark.any_device
 
@@ -39,13 +38,11 @@ def moves_all_rows(case):
     return case.name == "Muon" or exceptions.get(case.name, False)
 
 
-@settings(max_examples=80)
-@given(
-    case=st.sampled_from(CASES),
-    width=st.sampled_from([(), (1,), (3,), (16,), (5, 7)]),
-    repeats=st.lists(st.integers(0, 5), max_size=9),
-)
-def test_sparse_equals_dense_when_every_row_is_touched(case, width, repeats):
+@every_case
+@pytest.mark.parametrize("width", [(), (1,), (3,), (16,), (5, 7)], ids=str)
+def test_sparse_equals_dense_when_every_row_is_touched(case, width):
+    draw = random.Random(f"{case}{width}")
+    repeats = draw.choices(range(6), k=draw.randrange(10))
     params = table(6, *width), table(6, *width)
     options = {**ALL_OPTIONS, "gradient_noise": None}
     optimizers = [case.ours([param], **options) for param in params]

@@ -8,7 +8,6 @@ import platform
 import re
 from pathlib import Path
 
-import psutil  # type: ignore[import-untyped, unused-ignore]
 import torch
 
 from stepwell.errors import StepwellError
@@ -66,6 +65,9 @@ def free_memory(device: torch.device) -> int:
 
 
 def _free_on_host() -> int:
+    # Only here, since the GPU check runs with few packages.
+    import psutil  # type: ignore[import-untyped, unused-ignore]
+
     free: int = psutil.virtual_memory().available
     for limit, statistics, key in _CGROUP_FILES:
         with contextlib.suppress(OSError, ValueError, KeyError):  # no container, or no limit

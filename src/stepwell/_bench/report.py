@@ -54,12 +54,13 @@ def rows(
             continue
         allowed = max(0.0, end - time.monotonic()) / (len(wanted) - done)
         try:
-            yield _row(work, model, device, state_dtype, allowed)
+            yield measured(work, model, device, state_dtype, allowed)
         except torch.OutOfMemoryError:  # another process took some meanwhile
             yield Skipped(work, model, "the device ran out of memory")
 
 
-def _row(name: str, model: str, device: torch.device, state_dtype: str, seconds: float) -> Row:
+def measured(name: str, model: str, device: torch.device, state_dtype: str, seconds: float) -> Row:
+    """The row for one work and model, whether or not they seem to fit in memory."""
     work, shapes = WORK[name]._replace(state_dtype=state_dtype), MODELS[model]
     times, backend = steps.measure(work, shapes, device, seconds=seconds)
     medians = {contender: statistics.median(each) for contender, each in times.items()}

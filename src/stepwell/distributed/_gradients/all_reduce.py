@@ -24,7 +24,9 @@ _WHILE = datetime.timedelta(seconds=0.1)
 def suits_one_shot(nbytes: int, device: torch.device) -> bool:
     ranks = dist.get_world_size()
     return (
-        device.type == "cpu" and ranks <= _MOST_RANKS and nbytes * (ranks - 1) <= _MOST_BYTES_SENT
+        device.type == "cpu"
+        and 1 < ranks <= _MOST_RANKS
+        and nbytes * (ranks - 1) <= _MOST_BYTES_SENT
     )
 
 
