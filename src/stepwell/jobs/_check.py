@@ -52,7 +52,7 @@ def _one_step(run: Run) -> Findings:
     with run.session(None, [], progress=False, **endless) as session:
         for batch in session:
             found.setdefault("batch", _shapes(batch))
-            session.minimize(run.loss(batch))
+            run.minimize(session, batch)
             session.request_stop()
     return found | {"loss": session.losses["loss"]}
 

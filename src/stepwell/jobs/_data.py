@@ -108,7 +108,9 @@ class DataConfig:
 
     def prepared(self, batch: Any, device: torch.device) -> Any:
         """The batch on the device and transformed; with `target`, as a tuple that ends in it."""
-        if device.type != "cpu":
+        if device.type != "cpu" and isinstance(batch, Mapping) and hasattr(batch, "to"):
+            batch = batch.to(device)  # a tokenizer's batch, which is no dict
+        elif device.type != "cpu":
             batch = pytree.tree_map_only(Tensor, lambda x: x.to(device, non_blocking=True), batch)
         if self.transform is not None:
             batch = self.transform(batch)

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 from collections.abc import Iterator
 from typing import Any
 
 from stepwell.data import read_records
+from stepwell.data._parts import length_of
 from stepwell.jobs._job import Job
 from stepwell.jobs._schema import Settings
 from stepwell.jobs._workers import Worker
@@ -32,9 +32,7 @@ def _batches_in_an_epoch(job: Job, batches: Any, workers: int) -> int | None:
         # It takes a pass over the files, so only a schedule is worth it.
         records = sum(1 for _ in read_records(data.files, on_damage=data.on_damage))
         return (math.floor if data.drop_last else math.ceil)(records / (data.batch_size * workers))
-    with contextlib.suppress(TypeError, NotImplementedError):  # it has no length
-        return len(batches)
-    return None
+    return length_of(batches)
 
 
 def remarks(settings: Settings, steps: int) -> Iterator[str]:

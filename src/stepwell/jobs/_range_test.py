@@ -41,7 +41,7 @@ def range_test(job: Job, lowest: float, highest: float, steps: int) -> Sweep:
     endless: dict[str, Any] = dict(max_steps=None, epochs=None, on_nonfinite="ignore")
     with run.session(None, [sweeper, progress_hook(steps)], progress=False, **endless) as session:
         for batch in session:
-            session.minimize(run.loss(batch))
+            run.minimize(session, batch)
     rates, losses, smoothed = sweeper.rates[: len(sweeper.losses)], sweeper.losses, sweeper.smoothed
     return Sweep(suggestion(rates, losses, smoothed), sweeper.diverged, rates, losses, smoothed)
 

@@ -94,6 +94,8 @@ class Record(Hook):
             "settings": self._settings,
         }
         text = json.dumps(record, indent=2, ensure_ascii=False) + "\n"
+        for left in session.directory.glob(f"{storage.TEMPORARY}file-*"):  # by a kill, just here
+            storage.remove(left)
         storage.replace_file(session.directory / NAME, text.encode(errors="backslashreplace"))
 
 

@@ -15,6 +15,7 @@ from torch.nn import Module
 from torch.nn.parameter import is_lazy
 
 from stepwell import hooks, schedules, storage
+from stepwell._messages import listed
 from stepwell._rng import state as rng
 from stepwell.data._parts import Parts
 from stepwell.errors import SettingsError
@@ -62,6 +63,8 @@ class Run:
         # Sharding moves the model a unit at a time, but only once its layers have their shapes.
         stays = worker.shards(job.cluster) and not any(map(is_lazy, model.parameters()))
         self.model: Module = model if stays else model.to(job.device)
+        if not model.training:  # as from_pretrained leaves it
+            model.train()
         self.instances = Instances(job)
         self.data: Iterable[Any] = []
         self._held_out: Iterable[Any] = []
@@ -89,6 +92,9 @@ class Run:
         problems.raise_any()
         assert built is not None
         self.optimizer, self.settings_hook = built
+        _report_layers_in_eval_mode(self.model)
+        if settings.compile:
+            self.model.compile()  # in place, which keeps the weights' names
         if job.graph is not None:
             job.graph.count_steps_of(self.optimizer)
         with problems.catching("cluster"):  # only now, when it is known what is frozen
@@ -97,11 +103,10 @@ class Run:
         if not worker.is_chief:  # for dropout and the like; the weights and the order are shared
             _seed(int(np.random.SeedSequence([settings.seed, worker.rank]).generate_state(1)[0]))
 
-    def loss(self, batch: Any) -> Any:
-        """The loss of a batch of the training data, as it came."""
-        values = self.job.data.prepared(batch, self.job.device)
-        with self._precision.autocast():
-            return _scoring.checked_loss(self.job.loss(self._batch(self._trained, values)))
+    def minimize(self, session: Session, batch: Any) -> None:
+        """Train on a batch of the training data, as it came."""
+        loss, weight = self._loss_and_weight(batch)
+        session.minimize(loss, weight=weight)
 
     def evaluate(self, most_batches: int | None = None) -> dict[str, float]:
         """The metrics of the model as it is. The caller sets eval mode and turns gradients off."""
@@ -181,10 +186,10 @@ class Run:
         result_file = directory / RESULT if directory and worker.is_chief else None
         with self.session(directory, all_hooks) as session:
             first_step = session.step
-            if result_file is not None and not session.should_stop():
+            if result_file is not None and not session.finished:
                 result_file.unlink(missing_ok=True)
             for batch in session:
-                session.minimize(self.loss(batch))
+                self.minimize(session, batch)
         metrics = session.losses
         if evaluation is not None:
             if session.step == first_step:  # a finished run, whose evaluation may have changed
@@ -194,11 +199,25 @@ class Run:
             metrics = {n.removeprefix(PREFIX): value for n, value in found if n.startswith(PREFIX)}
         for remark in remarks(job.settings, session.step - self.first_step):
             log_line(remark)
+        if not session.finished:
+            log_line(
+                f"The run is paused ({session.stop_reason}). The same command goes on with it."
+            )
         result = Result(session.step, metrics)
-        if result_file is not None:
+        if result_file is not None and session.finished:
             text = json.dumps(result._asdict()) + "\n"
             storage.replace_file(result_file, text.encode())
         return result
+
+    def _loss_and_weight(self, values: Any) -> tuple[Any, Any]:
+        job = self.job
+        batch = self._batch(self._trained, job.data.prepared(values, job.device))
+        with self._precision.autocast():
+            loss, weight = job.loss.weighted(batch)
+        is_a_part = job.settings.accumulate > 1 or self.worker.is_in_step  # of a step's batches
+        if weight is None and is_a_part and self.worker.place is None:  # servers take no weight
+            weight = job.loss.tokens(batch)
+        return _scoring.checked_loss(loss), weight
 
     def _batch(self, model: Module, values: Any) -> _scoring.Batch:
         graph = self.job.graph
@@ -231,7 +250,7 @@ class Run:
             self.model.eval()
             with torch.no_grad(), self.instances.evaluating():
                 for batch in itertools.islice(self.data, 1):
-                    self.loss(batch)
+                    self._loss_and_weight(batch)
             for module, mode in modes:
                 module.training = mode
 
@@ -245,7 +264,24 @@ class Run:
             every_seconds=settings.every_seconds,
             every_epochs=settings.every_epochs,
             averaged=bool(settings.averaged),
+            at_start=settings.at_start,
             prefix=PREFIX,
+        )
+
+
+def _report_layers_in_eval_mode(model: Module) -> None:
+    """They stay so, as the user may mean it. But a wrapped pretrained model is so by accident."""
+    names = [
+        f"{name}.{key}".lstrip(".")
+        for name, parent in model.named_modules()
+        for key, child in parent.named_children()
+        if parent.training and not child.training
+        if any(param.requires_grad for param in child.parameters())
+    ]
+    if names:
+        log_line(
+            f"These layers train in eval mode, without dropout or new batch statistics: "
+            f"{listed(names, 5)}. If that is not meant, have the model's function call train()."
         )
 
 

@@ -112,6 +112,7 @@ class Evaluation(Periodic):
     function: Call | None = None
     averaged: bool | None = None
     batches: int | None = None
+    at_start: bool = False
 
 
 @dataclass(kw_only=True)
@@ -171,6 +172,7 @@ class Settings:
     device: str = "auto"
     threads: int | None = None
     precision: Literal["float32", "bfloat16", "float16"] = "float32"
+    compile: bool = False
     on_nonfinite: Literal["stop", "skip", "rollback", "ignore"] | None = None
     retries: int = 10
     dir: Path | None = None

@@ -9,6 +9,7 @@ import inspect
 import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping
+from numbers import Real
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from torch.nn import Module
 from stepwell._compat import pytree
 from stepwell.data import Ragged
 from stepwell.errors import SettingsError
-from stepwell.jobs import _code, _measures, _schema
+from stepwell.jobs import _calling, _code, _measures, _schema
 from stepwell.jobs._problems import Problems, below, hint, plain
 from stepwell.jobs._values import bound, is_valid, parameters_of
 
@@ -31,24 +32,23 @@ class Batch:
 
     @functools.cached_property
     def output_and_target(self) -> tuple[Any, Any]:
-        if isinstance(self.values, Mapping):
-            names = ", ".join(map(str, self.values))
-            raise SettingsError(
-                f"data.target: a batch is a dict, so name its target among: {names}"
-            )
-        if not isinstance(self.values, list | tuple) or len(self.values) < 2:
-            raise SettingsError(
-                "loss: a batch is not (inputs, target), so the loss must be your own function of "
-                "(model, batch)"
-            )
-        *inputs, target = self.values
-        return self.model(*inputs), target
+        return _calling.output_and_target(self.model, self.values)
+
+    def tensors(self, measure: str) -> tuple[Tensor, Tensor]:
+        """The output and the target, as the built-in measure of this name takes them."""
+        output, target = _calling.logits_and_target(*self.output_and_target)
+        for what, value in [("model's output", output), ("target", target)]:
+            if not isinstance(value, Tensor):
+                raise SettingsError(
+                    f"{measure}: this needs a tensor, but the {what} is a {type(value).__name__}. "
+                    "Name your own function of (output, target) in its place, as 'module:function'."
+                )
+        return output, target
 
     def __len__(self) -> int:
-        is_pair = isinstance(self.values, list | tuple)
-        leaves = pytree.tree_leaves(
-            self.values[-1:] if is_pair else self.values, is_leaf=lambda x: isinstance(x, Ragged)
-        )
+        values = self.values[-1:] if isinstance(self.values, list | tuple) else self.values
+        values = dict(values) if isinstance(values, Mapping) else values
+        leaves = pytree.tree_leaves(values, is_leaf=lambda x: isinstance(x, Ragged))
         rows = (each.offsets if isinstance(each, Ragged) else each for each in leaves)
         return next((len(x) for x in rows if isinstance(x, Tensor) and x.ndim), 1)
 
@@ -64,13 +64,41 @@ class Measure:
     def __call__(self, batch: Batch) -> Any:
         if self.takes_model:
             return self.function(batch.model, batch.values)
-        pair = batch.output_and_target
-        return self.function(*(_tensors(self.name, *pair) if self.built_in else pair))
+        return self.function(
+            *(batch.tensors(self.name) if self.built_in else batch.output_and_target)
+        )
+
+    def weighted(self, batch: Batch) -> tuple[Any, Any]:
+        """The value, and the weight that the user's function returned with it, or None."""
+        result = self(batch)
+        if not isinstance(result, tuple) or len(result) != 2:
+            return result, None
+        weight = result[1]
+        if not isinstance(weight, Real | Tensor) or (
+            isinstance(weight, Tensor) and (weight.numel() != 1 or weight.requires_grad)
+        ):
+            raise SettingsError(
+                f"{self.name}: in a pair (value, weight), the weight must be one number without a "
+                f"gradient, such as a count of tokens; got {_shown(weight)}. Return several "
+                "losses as a dict."
+            )
+        return result[0], weight
+
+    def tokens(self, batch: Batch) -> Tensor | None:
+        """How many targets a built-in cross-entropy is over, where batches are known to differ."""
+        if not (self.built_in and self.name == "cross_entropy"):
+            return None
+        assert isinstance(self.function, functools.partial)
+        options, target = self.function.keywords, batch.tensors(self.name)[1]
+        is_padded = "ignore_index" in options or _calling.has_logits(batch.output_and_target[0])
+        if not is_padded or target.is_floating_point():
+            return None
+        return (target != options.get("ignore_index", -100)).sum()  # type: ignore[no-any-return]
 
     def count(self, batch: Batch) -> int:
         """What the batch's value is a mean over."""
         if self.built_in and isinstance(self.function, functools.partial):
-            pair, options = batch.output_and_target, self.function.keywords
+            pair, options = batch.tensors(self.name), self.function.keywords
             if (targets := _measures.targets_counted(self.name, *pair, **options)) is not None:
                 return targets
         return len(batch)
@@ -123,22 +151,23 @@ def evaluate(
 ) -> dict[str, float]:
     """Each measure's mean over the examples. With `of_all_ranks`, `batches` is this rank's part."""
     totals: dict[str, float] = collections.defaultdict(float)
-    counts: collections.Counter[str] = collections.Counter()
+    counts: dict[str, float] = collections.defaultdict(float)
     whole = [each for each in metrics if each.whole_set]
     pairs = []
     for values in itertools.islice(batches, most):
         batch = batch_of(model, values)
-        results: dict[str, tuple[float, int]] = {}
+        results: dict[str, tuple[float, float]] = {}
         for each in [*(each for each in metrics if not each.whole_set), loss]:
-            means = numbers("loss" if each is loss else each.name, each(batch))
+            result, weight = each.weighted(batch)
+            means = numbers("loss" if each is loss else each.name, result)
             means |= {"loss": sum(means.values())} if each is loss else {}
-            count = each.count(batch)
+            count = each.count(batch) if weight is None else float(weight)
             results |= {name: (value, count) for name, value in means.items()}
         for name, (value, count) in results.items():
             totals[name] += value * count if count else 0
             counts[name] += count
         if whole:
-            pairs.append([each.cpu() for each in _tensors(whole[0].name, *batch.output_and_target)])
+            pairs.append([each.cpu() for each in batch.tensors(whole[0].name)])
     joined = [torch.cat(part) for part in zip(*pairs, strict=True)]
     if of_all_ranks:
         totals, counts, joined = _of_all_ranks(totals, counts, joined)
@@ -161,10 +190,9 @@ def _of_all_ranks(totals: Any, counts: Any, joined: list[Tensor]) -> tuple[Any, 
 def checked_loss(loss: Any) -> Any:
     for each in loss.values() if isinstance(loss, Mapping) else [loss]:
         if not isinstance(each, Tensor) or each.numel() != 1:
-            found = f"shape {tuple(each.shape)}" if isinstance(each, Tensor) else repr(each)
             raise SettingsError(
                 f"loss: it must return a tensor of one element, such as the batch's mean(), or a "
-                f"dict of them; got {found}"
+                f"dict of them; got {_shown(each)}"
             )
     return loss
 
@@ -173,19 +201,12 @@ def numbers(name: str, result: Any) -> dict[str, float]:
     values = result if isinstance(result, Mapping) else {name: result}
     for key, value in values.items():
         if not hasattr(value, "__float__") or (isinstance(value, Tensor) and value.numel() != 1):
-            found = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else repr(value)
-            raise SettingsError(f"evaluation: {key} must be one number, got {found}")
+            raise SettingsError(f"evaluation: {key} must be one number, got {_shown(value)}")
     return {key: float(value) for key, value in values.items()}
 
 
-def _tensors(name: str, output: Any, target: Any) -> tuple[Tensor, Tensor]:
-    for what, value in [("model's output", output), ("target", target)]:
-        if not isinstance(value, Tensor):
-            raise SettingsError(
-                f"{name}: this needs a tensor, but the {what} is a {type(value).__name__}. Name "
-                "your own function of (output, target) in its place, as 'module:function'."
-            )
-    return output, target
+def _shown(value: Any) -> str:
+    return f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else repr(value)
 
 
 def _takes_model(function: Callable[..., Any]) -> bool:
