@@ -126,6 +126,7 @@ def test_a_run_that_is_locked_and_unfinished_is_followed_until_the_timeout(job):
 
 
 @FORMATS
+@pytest.mark.filterwarnings("ignore:.*batch-norm statistics")
 def test_following_sees_each_checkpoint_of_a_run_that_is_taken_further(job, format):
     overrides = [f"checkpoints.format={format}", "checkpoints.background=false"]
     printed("train", TYPED, *sets(*overrides, "steps=2"))

@@ -34,7 +34,7 @@ def test_a_folder_that_cannot_be_made_is_one_message(tmp_path):
     result = CliRunner().invoke(main, ["train", "--dir", str(tmp_path / "file" / "run")])
     assert result.exit_code == 1
     assert result.stderr.startswith("Error:")
-    assert "file/run" in result.stderr
+    assert f"A file is in the way: {str(tmp_path / 'file')!r}" in result.stderr
 
 
 def test_help_does_not_import_torch():

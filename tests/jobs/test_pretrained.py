@@ -10,6 +10,7 @@ import stepwell as sw
 from stepwell import storage
 from stepwell.cli import main
 from tests.helpers import assert_same_bits
+from tests.jobs import projects
 from tests.jobs.projects import project, refusal, train, weights
 
 CODE = """
@@ -123,7 +124,8 @@ def test_a_model_in_eval_mode_trains_in_train_mode_but_chosen_layers_do_not(tmp_
         assert ("train in eval mode" in said) == (name == "layer")
 
 
-def test_a_compiled_model_keeps_its_names_and_resumes(tmp_path, monkeypatch):
+@pytest.mark.parametrize("form", ["stepwell", "tensorflow"])
+def test_a_compiled_model_keeps_its_names_and_resumes(tmp_path, monkeypatch, form):
     graphs, compile_ = [], torch.compile
 
     def backend(graph, inputs):
@@ -131,12 +133,15 @@ def test_a_compiled_model_keeps_its_names_and_resumes(tmp_path, monkeypatch):
         return graph
 
     monkeypatch.setattr(torch, "compile", lambda model: compile_(model, backend=backend))
-    job = project(tmp_path)
+    job = project(tmp_path, f'{projects.JOB}[checkpoints]\nformat = "{form}"\n')
     train(job, "steps=4")
     assert not graphs
     found = weights(job, "compile=true")
     assert graphs
-    assert_same_bits(found, weights(job, directory=tmp_path / "eager"))
+    expected = weights(job, directory=tmp_path / "eager")
+    assert found.keys() == expected.keys()
+    names = [name for name in found if "stepwell" not in name.lower()]  # not the session's notes
+    assert_same_bits(*([each[name] for name in names] for each in (found, expected)))
 
 
 def test_an_evaluation_at_the_start(tmp_path):
@@ -144,7 +149,7 @@ def test_an_evaluation_at_the_start(tmp_path):
     for steps in (4, 8):
         train(job, f"steps={steps}", "evaluation={at_start: true, data: {}}")
     scalars = sw.summary.read_scalars(tmp_path / "runs" / "job")
-    assert [each.step for each in scalars["eval/loss"]] == [0, 4, 8]
+    assert [each.step for each in scalars if each.tag == "eval/loss"] == [0, 4, 8]
 
 
 def test_a_paused_job_is_not_finished(tmp_path):

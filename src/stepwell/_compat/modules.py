@@ -91,6 +91,8 @@ def detach_tables(double: Module) -> None:
         if isinstance(value, dict | list | set):
             own[name] = type(value)() if "forward" in name and "hooks" in name else copy.copy(value)
     own["_compiled_call_impl"] = None
+    if hasattr(own.get("forward"), "_torchdynamo_orig_callable"):
+        del own["forward"]
 
 
 @contextlib.contextmanager

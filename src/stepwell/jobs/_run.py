@@ -94,7 +94,8 @@ class Run:
         self.optimizer, self.settings_hook = built
         _report_layers_in_eval_mode(self.model)
         if settings.compile:
-            self.model.compile()  # in place, which keeps the weights' names
+            # The model stays itself, for a loss that reads it. Its compile() skips a Sequential.
+            self.model.forward = torch.compile(self.model.forward)
         if job.graph is not None:
             job.graph.count_steps_of(self.optimizer)
         with problems.catching("cluster"):  # only now, when it is known what is frozen
