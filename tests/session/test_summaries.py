@@ -12,7 +12,7 @@ from stepwell.errors import RecoverableError, StepwellError
 from stepwell.session.hooks.summaries import Summaries
 from stepwell.summary import Writer
 from tests.helpers import assert_same_bits
-from tests.session.toys import Line, Unsized, line_session
+from tests.session.toys import Line, Unsized, line_session, train
 from tests.summary import reading
 
 
@@ -332,3 +332,15 @@ def test_bad_arguments():
         Summaries(writers=Kept())
     with pytest.raises(ValueError, match="histograms_every_steps must be"):
         Summaries(histograms_every_steps=0)
+
+
+def test_the_summary_of_a_skipped_step_outlives_a_restart(tmp_path):
+    def rates(folder, *stops):
+        kept = Kept()
+        for steps in stops:
+            hooks = [sw.hooks.Summaries(every_steps=3, writers=[kept])]
+            data = [1, 1, float("nan"), 1, 1]
+            train(folder, data=data, max_steps=steps, on_nonfinite="skip", hooks=hooks)
+        return kept.steps("learning_rate")
+
+    assert rates(tmp_path / "restarted", 3, 5) == rates(tmp_path / "whole", 5) == [1, 4]

@@ -42,10 +42,8 @@ class Diagnostics(Hook):
             self._watching.enter_context(hook)
 
     def after_step(self, session: Session) -> None:
-        if self._found is None and session.optimizers:
-            return
         context_of(session).sleep(self, math.inf)
-        if not self._is_done:
+        if self._found is not None and not self._is_done:
             self._is_done = True
             self._watching.close()
             for message in self._found or ():
@@ -54,6 +52,7 @@ class Diagnostics(Hook):
     def _look(self, session: Session) -> None:
         """Called while the gradients are still there."""
         if self._found is None:
+            context_of(session).sleep(self, 0)
             self._found = [
                 *_stale_parameters(session.models, session.optimizers),
                 *_models_in_eval_mode(session.models, session.optimizers),

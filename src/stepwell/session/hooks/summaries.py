@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
@@ -53,12 +53,10 @@ class Summaries(Hook):
         self._seconds = None
         if every_seconds is not None:
             self._seconds = number("every_seconds", every_seconds, at_least=0)
-        others = (self._seconds, self._epochs, self._histogram_steps)
-        self._dozes = type(self) is Summaries and others == (None, None, None)
         self._writers = _checked_writers(writers)
         self._session: Session | None = None  # from when its state is in place until it closes
         self._loaded: dict[str, Any] | None = None
-        self._probes: dict[tuple[str, object], GradientStats] = {}
+        self._probes: dict[tuple[str, str], GradientStats] = {}  # by optimizer and subject
         self._due = self._late = self._histograms_due = False
         self._epoch, self._time = 0, 0.0
         self._seen_step = 0  # the last that `after_step` was called for
@@ -68,6 +66,8 @@ class Summaries(Hook):
             raise StepwellError(
                 "Summaries has nowhere to write. Give the Session a folder, or the hook writers=."
             )
+        others = (self._seconds, self._epochs, self._histogram_steps)
+        self._goes_by_steps = type(self) is Summaries and others == (None, None, None)
         self._output = WriterGroup(session.directory, self._writers)
         self._context = context = context_of(session)
         self._throttle = SummaryThrottle(context, self._output)
@@ -82,11 +82,14 @@ class Summaries(Hook):
         self._session, self._epoch, self._time = session, session.epoch, time.monotonic()
         # After a signal, the session may still owe this hook the step that it has restored.
         step, self._late = session.step, False
-        self._seen_step = step
+        self._seen_step, self._next_sample = step, 0  # before which no step can be due
         self._due = self._steps is not None and step % self._steps == 0
         self._histograms_due = bool(self._histogram_steps and step % self._histogram_steps == 0)
         self._throttle.restart(state.get("averages", {}))
         self._output.written = {tag: min(at, step) for tag, at in state.get("written", {}).items()}
+        for name, subject in state.get("waiting", ()):
+            if name in session.optimizers:
+                self._add_probe(session, name, subject)
         # When a run starts afresh, even the values of step 0 are an earlier attempt's.
         self._output.rewind(step + 1 if state or step else 0)
 
@@ -101,12 +104,12 @@ class Summaries(Hook):
             or (self._epochs is not None and self._is_due(self._context.epochs_drawn()))
         )
         if self._due or self._late:
-            self._add_probes(session, self._write_rates_and_norms)
+            self._add_probes(session, "norms")
         if self._histogram_steps is not None:
             self._histograms_due = step == 1 or step % self._histogram_steps == 0
             if self._histograms_due:
-                self._add_probes(session, self._write_gradients)
-        if self._dozes and self._steps is not None and not self._due:
+                self._add_probes(session, "gradients")
+        if self._goes_by_steps and self._steps is not None and not self._due:
             self._context.sleep_before_steps(self, step - step % self._steps + self._steps - 1)
 
     def after_step(self, session: Session) -> None:
@@ -117,6 +120,10 @@ class Summaries(Hook):
             throttle.write_started(session.step)
         if self._probes:
             self._remove_probes(unused_too=False)
+        if step < self._next_sample and not (self._due or self._late):
+            return
+        if self._goes_by_steps and self._steps is not None:
+            self._next_sample = step - step % self._steps + self._steps
         # An epoch's end, or a jump of the step, may show only now. Then the optimizers are looked
         # at in the next step.
         self._late = not self._due and (context.crossed(self._steps) or self._is_due(session.epoch))
@@ -142,7 +149,11 @@ class Summaries(Hook):
             return self._loaded or {}
         self._catch_up(self._session)  # a checkpoint must not get ahead of the summaries
         self._output.flush()
-        return {"averages": self._throttle.averages(), "written": dict(self._output.written)}
+        return {
+            "averages": self._throttle.averages(),
+            "written": dict(self._output.written),
+            "waiting": [key for key, probe in self._probes.items() if not probe.done],
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._loaded = state
@@ -185,14 +196,16 @@ class Summaries(Hook):
             if not is_distributed(param) and not is_lazy(param) and not param.is_meta:
                 self._output.histogram(f"weights/{name}", param.detach(), session.step)
 
-    def _add_probes(
-        self, session: Session, write: Callable[[Session, str, GradientStats], None]
-    ) -> None:
+    def _add_probes(self, session: Session, subject: str) -> None:
         self._context.flush()  # so that no update is made, and reported, after a fault
-        for name, optimizer in session.optimizers.items():
-            if (name, write) not in self._probes:
-                report = functools.partial(write, session, name)
-                self._probes[name, write] = GradientStats(optimizer, report)
+        for name in session.optimizers:
+            self._add_probe(session, name, subject)
+
+    def _add_probe(self, session: Session, name: str, subject: str) -> None:
+        if (name, subject) not in self._probes:
+            write = self._write_gradients if subject == "gradients" else self._write_rates_and_norms
+            report = functools.partial(write, session, name)
+            self._probes[name, subject] = GradientStats(session.optimizers[name], report)
 
     def _remove_probes(self, *, unused_too: bool) -> None:
         """An optimizer that sat out a due step keeps its probe for its next one."""
