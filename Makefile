@@ -6,7 +6,6 @@ BIN := .venv/bin
 # Few of the installed modules are ever imported, so each is compiled at its first use, and kept.
 INSTALL := pip install --quiet --no-compile
 PIP := $(BIN)/python -m $(INSTALL) --constraint constraints.txt
-DEVELOP := --editable . --requirement requirements/dev.txt
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: train test test-cuda test-versions test-oldest test-newest lint bench
@@ -25,17 +24,17 @@ test-cuda: .venv/installed-dev
 test-versions: test-oldest test-newest
 
 test-oldest test-newest: test-%: .venv-%/installed
-	.venv-$*/bin/pytest --numprocesses auto --maxprocesses 8 --dist loadfile $(ARGS)
+	.venv-$*/bin/pytest -p tests.absent -rs --numprocesses auto --maxprocesses 8 --dist loadfile $(ARGS)
 
-.venv-oldest/installed: pyproject.toml requirements/dev.txt
+.venv-oldest/installed: pyproject.toml requirements/oldest.txt
 	$(OLDEST_PYTHON) -m venv --clear $(@D)
 	sed -n '/^dependencies/,/^]/s/ *"\(.*\)>=\([0-9.]*\).*/\1==\2.*/p' $< > $(@D)/floors.txt
-	$(@D)/bin/python -m $(INSTALL) --constraint $(@D)/floors.txt $(DEVELOP)
+	$(@D)/bin/python -m $(INSTALL) --constraint $(@D)/floors.txt -e . -r requirements/oldest.txt
 	touch $@
 
 .venv-newest/installed: pyproject.toml requirements/dev.txt
 	$(NEWEST_PYTHON) -m venv --clear $(@D)
-	$(@D)/bin/python -m $(INSTALL) $(DEVELOP)
+	$(@D)/bin/python -m $(INSTALL) -e . -r requirements/dev.txt
 	touch $@
 
 lint: .venv/installed-dev

@@ -1,14 +1,12 @@
 """Has pytest run one share of the tests until a deadline, and record each outcome at once."""
 
 import json
-import re
 import time
 import zlib
 
 import pytest
 
-_ABSENT = re.compile(r"ModuleNotFoundError: No module named '(?!stepwell|tests)([\w.]+)'")
-_PACKAGES = {"google": "protobuf", "ruamel": "ruamel.yaml"}
+pytest_plugins = ["tests.absent"]
 
 
 def pytest_addoption(parser):
@@ -30,14 +28,10 @@ class _Recorder:
             print(json.dumps(dict(test=test, outcome=outcome, detail=detail)), file=file)
 
     def _note(self, report):
-        text = report.longreprtext
-        if report.failed and (absent := _ABSENT.search(text + report.capstderr)):
-            name = absent[1].partition(".")[0]
-            self._record(report.nodeid, "skipped", f"needs {_PACKAGES.get(name, name)}")
-        elif report.skipped:
+        if report.skipped:
             self._record(report.nodeid, "skipped", report.longrepr[2].removeprefix("Skipped: "))
         else:
-            self._record(report.nodeid, report.outcome, text[-2500:])
+            self._record(report.nodeid, report.outcome, report.longreprtext[-2500:])
 
     def pytest_collectreport(self, report):
         if not report.passed:

@@ -29,7 +29,7 @@ def coo_tensor(
     """As `torch.sparse_coo_tensor`, which in torch 2.11 warns even if told whether to check."""
     indices = indices.to(values.device, torch.int64)
     if check:
-        torch._validate_sparse_coo_tensor_args(indices, values, shape, is_coalesced)
+        torch._validate_sparse_coo_tensor_args(indices, values, tuple(shape), is_coalesced)
     made: Tensor = torch.ops.aten._sparse_coo_tensor_unsafe(
         indices, values, shape, dtype=values.dtype, device=values.device, is_coalesced=is_coalesced
     )
