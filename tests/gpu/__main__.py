@@ -8,7 +8,6 @@ import argparse
 import contextlib
 import json
 import os
-import re
 import signal
 import subprocess
 import sys
@@ -60,11 +59,6 @@ def crashes(processes, deadline):
     return found
 
 
-def marked_files():
-    marker = re.compile(r"pytest\.mark\.(any_device|cuda)\b")
-    return [f for f in sorted(ROOT.glob("tests/**/test_*.py")) if marker.search(f.read_text())]
-
-
 def records(folder, pattern):
     lines = (line for file in folder.glob(pattern) for line in file.read_text().splitlines())
     return [json.loads(line) for line in lines]
@@ -83,7 +77,8 @@ def check(given, folder):
     print(f"Testing in {given.processes} processes, for {end - time.time():.0f} s at most.")
     running = {}
     for number in range(given.processes):
-        running[log := folder / f"{number}.log"] = start(
+        log = folder / f"{number}.log"
+        running[log] = start(
             log,
             *("-m", "pytest", "-q", "-p", "tests.gpu.plugin", "-p", "no:cacheprovider"),
             *("-o", "filterwarnings=error:stepwell's fused"),  # other libraries may warn
@@ -92,7 +87,6 @@ def check(given, folder):
             f"--share={number}/{given.processes}",
             f"--until={end - LAST_TEST_SECONDS}",
             f"--record={folder / f'tests-{number}.json'}",
-            *marked_files(),
         )
     broken += crashes(running, end)
     measured, tested = records(folder, "benchmark.json"), records(folder, "tests-*.json")

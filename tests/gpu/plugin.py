@@ -1,6 +1,7 @@
 """Has pytest run one share of the tests until a deadline, and record each outcome at once."""
 
 import json
+import re
 import time
 import zlib
 
@@ -13,6 +14,13 @@ def pytest_addoption(parser):
     parser.addoption("--share", default="0/1", help="which part of the tests, of how many")
     parser.addoption("--until", type=float, help="the Unix time after which no test begins")
     parser.addoption("--record", help="the file that gets a line of JSON for each outcome")
+
+
+def pytest_ignore_collect(collection_path):
+    """Import only the files that have tests for a device, and the folders' fixtures for those."""
+    files = collection_path.rglob("test_*.py") if collection_path.is_dir() else [collection_path]
+    marker = re.compile(rb"pytest\.mark\.(any_device|cuda)\b")
+    return not any(marker.search(file.read_bytes()) for file in files) or None
 
 
 def pytest_configure(config):
