@@ -7,10 +7,14 @@ from stepwell.errors import StepwellError
 
 SUITES = (
     "step",
+    "recipe",
+    "matrices",
+    "time_to_loss",
     "iteration",
     "fallback",
     "lars",
     "sparse",
+    "embeddings",
     "sdca",
     "session",
     "workers",
@@ -27,7 +31,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)} (default: all)")
     parser.add_argument("--only", default="", help="run the rows whose name contains this")
-    parser.add_argument("--device", default="cpu", help="for step, fallback and iteration")
+    parser.add_argument(
+        "--device", default="cpu", help="for step, matrices, fallback and iteration"
+    )
     arguments = parser.parse_args()
     if unknown := set(arguments.suites) - set(SUITES):
         parser.error(f"no suite called {unknown.pop()!r}; choose from {', '.join(SUITES)}")

@@ -4,13 +4,21 @@ from collections.abc import Mapping
 
 from stepwell._bench.timing import Times, duration, interleave, median_ratio
 
-__all__ = ["Table", "Times", "duration", "interleave", "ratio"]
+__all__ = ["Table", "Times", "duration", "interleave", "ratio", "ratio_and_range"]
 
 
 def ratio(times: Times, slower: str, faster: str) -> str:
     if slower not in times or faster not in times:
         return "-"
     return f"{median_ratio(times, slower, faster):.2f}x"
+
+
+def ratio_and_range(times: Times, slower: str, faster: str) -> str:
+    """The median ratio, with the least and the greatest of the rounds."""
+    if slower not in times or faster not in times:
+        return "-"
+    each = [a / b for a, b in zip(times[slower], times[faster], strict=True)]
+    return f"{ratio(times, slower, faster)} ({min(each):.2f}-{max(each):.2f})"
 
 
 class Table:

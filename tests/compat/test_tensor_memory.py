@@ -21,6 +21,10 @@ def test_the_offsets_hold_for_another_tensor():
     in_cpp = word(id(tensor) + offsets["handle_offset"])
     assert in_cpp == tensor._cdata
     assert word(in_cpp + 8 * offsets["storage_word"]) == tensor.untyped_storage()._cdata
+    layout = [word(in_cpp + 8 * (offsets["rank_word"] + n)) for n in (0, 1, 2, 6, 7)]
+    assert layout == [tensor.dim(), *tensor.shape, *tensor.stride()]
+    assert word(tensor.untyped_storage()._cdata + 8 * offsets["bytes_word"]) == tensor.nbytes
     negated = tensor._neg_view()
-    assert word(negated._cdata + 8 * offsets["keys_word"]) & offsets["negation"]
-    assert not word(in_cpp + 8 * offsets["keys_word"]) & offsets["negation"]
+    assert word(negated._cdata + 8 * offsets["keys_word"]) != word(
+        in_cpp + 8 * offsets["keys_word"]
+    )

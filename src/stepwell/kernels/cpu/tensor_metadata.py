@@ -1,8 +1,8 @@
 """Compiled code that reads the address and layout of every tensor in a list.
 
-From Python that costs about 1 µs a tensor, more than updating a small one. This asks the same
-questions through torch's stable C interface, and reads what that does not tell at offsets which
-are found by scanning a sample tensor's memory. If either fails, Python reads the layouts.
+From Python that costs about 1 µs a tensor, more than updating a small one. This gets the address
+through torch's stable C interface, which also resolves a copy-on-write storage. It reads the rest
+at offsets that are found, and checked, in samples. If either fails, Python reads the layouts.
 """
 
 from __future__ import annotations
@@ -15,7 +15,13 @@ from typing import Any
 import torch
 from llvmlite import ir
 
-from stepwell._compat.tensor_memory import TENSOR_BYTES, c_function, tensor_offsets
+from stepwell._compat.tensor_memory import (
+    FORM_BYTES,
+    INLINE_DIMS,
+    TENSOR_BYTES,
+    c_function,
+    tensor_offsets,
+)
 from stepwell.kernels.cpu import compiler
 from stepwell.kernels.cpu.arithmetic import I8, I32, I64, POINTER, prefetch
 from stepwell.kernels.cpu.writer import Writer
@@ -27,18 +33,7 @@ UNREAD = 2
 
 Reader = Callable[[list[Any], int, int, int], None]  # items, count, addresses, layouts
 
-_QUESTIONS = {
-    "data_ptr": I64,
-    "dim": I64,
-    "sizes": POINTER,
-    "strides": POINTER,
-    "storage_offset": I64,
-    "storage_size": I64,
-    "dtype": I32,
-    "device_type": I32,
-    "device_index": I32,
-    "layout": I32,
-}
+_QUESTIONS = {"data_ptr": I64, "layout": I32}
 _MIXER = 0x5851F42D4C957F2D
 # A step pushes the tensors' objects out of the cache. Each leads to the next, so they are fetched
 # in turn, this many items ahead: the Python object, the C++ tensor, and its storage.
@@ -55,7 +50,6 @@ def tensor_metadata_reader() -> Reader | None:
         facts.update(tensor_offsets())
     except (OSError, AttributeError, ValueError):
         return None
-    facts["get_item"] = _address(ctypes.pythonapi.PyList_GetItem)
     facts.update(none=id(None), tensor=id(torch.Tensor), parameter=id(torch.nn.Parameter))
     # Addresses go in as data, so that the code is the same in every process and can be cached.
     writer = _ReaderWriter(list(facts))
@@ -75,6 +69,7 @@ class _ReaderWriter(Writer):
         super().__init__([POINTER, POINTER, I64, POINTER, POINTER])
         self._facts = {name: self.word(self.arguments[0], i) for i, name in enumerate(facts)}
         self._answer = self.builder.alloca(I64)
+        self._items = self.pointer(self.arguments[1], self._facts["items_word"])
 
     def write(self) -> None:
         self.loop(I64(0), self.arguments[2], 1, [], self._read_item)
@@ -82,12 +77,12 @@ class _ReaderWriter(Writer):
 
     def _read_item(self, index: Any, _: list[Any]) -> list[Any]:
         builder, facts = self.builder, self._facts
-        _table, items, _count, addresses, layouts = self.arguments
+        addresses, layouts = self.arguments[3:]
         address, layout = self.at(addresses, index, I64), self.at(layouts, index, I64)
         self._look_ahead(index)
         self._next_item = builder.append_basic_block()
 
-        item = self._call("get_item", POINTER, items, index)
+        item = self.pointer(self._items, index)
         is_none = builder.icmp_signed("==", builder.ptrtoint(item, I64), facts["none"])
         builder.store(I64(ABSENT), address)
         builder.store(builder.select(is_none, I64(NONE), I64(UNREAD)), layout)
@@ -95,9 +90,9 @@ class _ReaderWriter(Writer):
         self._handle = self.at(item, facts["handle_offset"], I8)
         self._require(builder.icmp_signed("==", self._ask("layout"), facts["strided"]))
 
-        keys = self.word(self._cpp_tensor(item), facts["keys_word"])
-        fingerprint = self._fingerprint(builder.and_(keys, facts["negation"]))
-        builder.store(self._ask("data_ptr"), address)
+        data = self._ask("data_ptr")
+        fingerprint = self._fingerprint(self._cpp_tensor(item), data)
+        builder.store(data, address)
         builder.store(fingerprint, layout)
         builder.branch(self._next_item)
         builder.position_at_end(self._next_item)
@@ -105,11 +100,11 @@ class _ReaderWriter(Writer):
 
     def _look_ahead(self, index: Any) -> None:
         builder, facts = self.builder, self._facts
-        _table, items, count, *_ = self.arguments
+        count = self.arguments[2]
         for depth, distance in enumerate(_AHEAD):
             later = builder.add(index, I64(distance))
             with builder.if_then(builder.icmp_signed("<", later, count)):
-                item = self._call("get_item", POINTER, items, later)
+                item = self.pointer(self._items, later)
                 if depth == 0:
                     self._prefetch(item, 32)
                     continue
@@ -133,26 +128,32 @@ class _ReaderWriter(Writer):
     def _cpp_tensor(self, item: Any) -> Any:
         return self.pointer(self.at(item, self._facts["handle_offset"], I8), 0)
 
-    def _fingerprint(self, negation: Any) -> Any:
-        """A hash of dtype, device, shape, strides and sign, and of whether the memory is there."""
-        builder = self.builder
-        dtype, rank = self._ask("dtype"), self._ask("dim")
-        sizes, strides = self._ask("sizes"), self._ask("strides")
-        start = self._mix(
-            I64(1), negation, dtype, rank, self._ask("device_type"), self._ask("device_index")
-        )
+    def _fingerprint(self, tensor: Any, data: Any) -> Any:
+        """A hash of dtype, device, kind, shape and strides, and of whether the memory is there."""
+        builder, facts = self.builder, self._facts
+        layout = self.at(tensor, facts["rank_word"], I64)
+        rank, storage = self.word(layout, 0), self.word(tensor, facts["storage_word"])
+        self._require(builder.icmp_unsigned("<=", rank, I64(INLINE_DIMS)))
+        self._require(builder.icmp_signed("!=", storage, I64(0)))
+        form = builder.and_(self.word(tensor, facts["form_word"]), I64((1 << 8 * FORM_BYTES) - 1))
+        # The dispatch keys tell a negated view, or a wrapper of torch's own, from a plain tensor.
+        start = self._mix(I64(1), self.word(tensor, facts["keys_word"]), form, rank)
+        sizes, strides = self.at(layout, 1, I64), self.at(layout, 1 + INLINE_DIMS, I64)
 
         def add_axis(axis: Any, carried: list[Any]) -> list[Any]:
             size, stride = self.word(sizes, axis), self.word(strides, axis)
             reach = builder.add(carried[1], builder.mul(builder.sub(size, I64(1)), stride))
             return [self._mix(carried[0], size, stride), reach]
 
-        first = builder.add(self._ask("storage_offset"), I64(1))
+        first = builder.add(self.word(strides, INLINE_DIMS), I64(1))
         mixed, end = self.loop(I64(0), rank, 1, [start, first], add_axis)
-        needed = builder.mul(end, self._call("element_size", I64, builder.trunc(dtype, I32)))
-        fits = builder.icmp_signed("<=", needed, self._ask("storage_size"))
-        placed = builder.icmp_signed("!=", self._ask("data_ptr"), I64(0))
-        return builder.or_(self._mix(mixed, builder.zext(builder.and_(fits, placed), I64)), I64(1))
+        dtype = builder.trunc(builder.and_(form, I64(0xFFFF)), I32)
+        needed = builder.mul(end, self._call("element_size", I64, dtype))
+        held = self.word(builder.inttoptr(storage, POINTER), facts["bytes_word"])
+        is_there = builder.and_(
+            builder.icmp_signed("<=", needed, held), builder.icmp_signed("!=", data, I64(0))
+        )
+        return builder.or_(self._mix(mixed, builder.zext(is_there, I64)), I64(1))
 
     def _mix(self, state: Any, *words: Any) -> Any:
         for word in words:
