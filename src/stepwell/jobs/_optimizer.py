@@ -46,7 +46,7 @@ _DTYPES = {
 }
 # The settings that a group may have, although the optimizer's defaults lack them.
 _GROUP_KEYS: dict[type, dict[str, Any]] = {
-    optim.Muon: {"use_muon": bool, "betas": tuple[float, float]},
+    optim.Muon: {"use_muon": bool, "betas": tuple[float, float], "row_beta": float | None},
     optim.Adagrad: {"row_wise": bool},
 }
 
