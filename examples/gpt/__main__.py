@@ -29,6 +29,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         training, held_out = (text.pieces(args.folder, split) for split in ("train", "test"))
     except ValueError as error:
         parser.error(str(error))
+    test_batches = list(DataLoader(held_out, batch_size=64))
 
     torch.manual_seed(args.seed)
     model = GPT(args.width)
@@ -36,7 +37,6 @@ def main(argv: Sequence[str] | None = None) -> None:
     optimizer = sw.optim.Muon(
         sw.optim.muon_groups(model), lr=rate, adjust_lr_fn="match_rms_adamw", clip_norm=1.0
     )
-    test_batches = list(DataLoader(held_out, batch_size=64))
 
     with sw.Session(
         args.dir,

@@ -1,3 +1,4 @@
+import json
 import re
 
 import pytest
@@ -7,7 +8,8 @@ import stepwell as sw
 from examples.gpt import __main__ as script
 from examples.gpt import text
 from tests.examples import fake_fortunes
-from tests.helpers import assert_same_bits
+from tests.helpers import ROOT, assert_same_bits
+from tests.jobs.projects import train
 
 
 @pytest.fixture(scope="module")
@@ -49,3 +51,14 @@ def test_a_folder_without_text_gets_a_message(tmp_path, capsys):
     with pytest.raises(SystemExit, match="2"):
         script.main([str(tmp_path / "absent")])
     assert "too little text" in capsys.readouterr().err
+
+
+def test_the_job_trains_what_the_script_does(folder, tmp_path, capsys):
+    torch.set_num_threads(1)
+    script.main([str(folder), "--width", "16", "--steps", "5", "--dir", str(tmp_path / "script")])
+    printed = float(re.search(r"loss: ([\d.]+) nats", capsys.readouterr().out)[1])
+    overrides = [f"data.arguments.folder={folder}", "model.arguments.width=16", "steps=5"]
+    train(ROOT / "examples/gpt/job.toml", *overrides, directory=tmp_path / "job")
+    assert_same_bits(*(dict(sw.load_checkpoint(tmp_path / run)) for run in ("script", "job")))
+    result = json.loads((tmp_path / "job/result.json").read_text())
+    assert result["metrics"]["loss"] == pytest.approx(printed, abs=1e-4)
