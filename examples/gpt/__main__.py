@@ -20,11 +20,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--dir", default="runs/gpt", help="the run's folder")
     parser.add_argument("--steps", type=int, default=600)
     parser.add_argument("--lr", type=float, default=8e-3)
-    parser.add_argument("--width", type=int, default=128, help="a multiple of 4")
+    parser.add_argument("--width", type=int, default=128, help="a multiple of 8")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args(argv)
-    if min(args.steps, args.lr, args.width) <= 0 or args.width % 4:
-        parser.error("--steps, --lr and --width must be positive, and --width a multiple of 4")
+    if min(args.steps, args.lr, args.width) <= 0 or args.width % 8:
+        parser.error("--steps, --lr and --width must be positive, and --width a multiple of 8")
     try:
         training, held_out = (text.pieces(args.folder, split) for split in ("train", "test"))
     except ValueError as error:

@@ -1,4 +1,4 @@
-"""A GPT that reads bytes, and its loss."""
+"""A GPT that reads bytes, with rotary positions and normalised queries and keys; and its loss."""
 
 import torch
 import torch.nn.functional as F
@@ -6,6 +6,15 @@ from torch import Tensor, nn
 
 VOCABULARY = 256
 PADDING = -100  # a target that does not count
+
+
+def rotated(x: Tensor) -> Tensor:
+    """With each pair of channels turned by an angle that grows with the position."""
+    length, pairs = x.size(-2), x.size(-1) // 2
+    speeds = torch.logspace(0, -3, pairs, device=x.device)
+    angles = torch.arange(length, device=x.device)[:, None] * speeds
+    cos, sin = angles.cos().to(x.dtype), angles.sin().to(x.dtype)
+    return x * torch.cat([cos, cos], -1) + x.roll(pairs, -1) * torch.cat([-sin, sin], -1)
 
 
 class Block(nn.Module):
@@ -20,18 +29,17 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         qkv = self.qkv(self.attention_norm(x)).unflatten(-1, (3, self.heads, -1))
-        attended = F.scaled_dot_product_attention(*qkv.permute(2, 0, 3, 1, 4), is_causal=True)
+        queries_and_keys, values = qkv.permute(2, 0, 3, 1, 4).split([2, 1])
+        queries, keys = rotated(F.layer_norm(queries_and_keys, qkv.shape[-1:]))
+        attended = F.scaled_dot_product_attention(queries, keys, values[0], is_causal=True)
         x = x + self.mix(attended.transpose(1, 2).flatten(2))
         return x + self.down(F.gelu(self.up(self.mlp_norm(x))))
 
 
 class GPT(nn.Module):
-    def __init__(
-        self, width: int = 128, layers: int = 2, heads: int = 4, context: int = 64
-    ) -> None:
+    def __init__(self, width: int = 128, layers: int = 2, heads: int = 4) -> None:
         super().__init__()
         self.tokens = nn.Embedding(VOCABULARY, width)
-        self.positions = nn.Embedding(context, width)
         self.blocks = nn.Sequential(*(Block(width, heads) for _ in range(layers)))
         self.norm = nn.LayerNorm(width)
         self.lm_head = nn.Linear(width, VOCABULARY, bias=False)
@@ -40,8 +48,7 @@ class GPT(nn.Module):
                 nn.init.normal_(param, std=0.02)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        places = torch.arange(tokens.size(1), device=tokens.device)
-        return self.lm_head(self.norm(self.blocks(self.tokens(tokens) + self.positions(places))))
+        return self.lm_head(self.norm(self.blocks(self.tokens(tokens))))
 
 
 def loss(model: nn.Module, batch: list[Tensor]) -> tuple[Tensor, Tensor]:
