@@ -11,6 +11,8 @@ SUITES = (
     "matrices",
     "time_to_loss",
     "iteration",
+    "memory",
+    "lean_quality",
     "fallback",
     "lars",
     "sparse",

@@ -22,6 +22,10 @@ def build(hidden: int = 8, dropout=0.1):
     return nn.Sequential(*layers, nn.Linear(hidden, 2))
 
 
+def in_bfloat16():
+    return nn.Sequential(*map(nn.Linear, [4, 512, 512, 512], [512, 512, 512, 2])).bfloat16()
+
+
 def points(count=40, seed=1, shift: Path | None = None):
     x = torch.randn(count, 4, generator=torch.Generator().manual_seed(seed))
     return TensorDataset(x + (float(shift.read_text()) if shift else 0), (x.sum(1) > 0).long())

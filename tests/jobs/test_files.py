@@ -100,9 +100,10 @@ def test_values_are_typed(tmp_path):
     ]
     found = settings(project(tmp_path, YAML, "job.yaml"), *overrides)
     optimizer = dict(lr=0.001, clip_norm=1.0, betas=[0.8, 0.9], amsgrad=True)
+    unset = dict(average_buffers=None, step_in_backward=None)
     expected = {
         "steps": 100_000,
-        "optimizer": dict(name="Adam", groups=[], masks=[], **optimizer),
+        "optimizer": dict(name="Adam", groups=[], masks=[], **unset, **optimizer),
         "model": dict(function="model:build", arguments=dict(hidden=16, dropout=0.1)),
         "precision": "bfloat16",
         "dir": "2024",

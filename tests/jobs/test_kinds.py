@@ -304,4 +304,6 @@ def test_the_state_dtype_is_given_by_name(tmp_path):
         dtypes = {value.dtype for key, value in saved.items() if "exp_avg" in key}
         assert dtypes == {getattr(torch, name)}
     said = refusal(job, "optimizer.state_dtype=float16")
-    assert "optimizer.state_dtype: must be one of 'bfloat16', 'float32', got 'float16'" in said
+    assert (
+        "optimizer.state_dtype: must be one of 'int8', 'bfloat16', 'float32', got 'float16'" in said
+    )

@@ -1,5 +1,7 @@
 """A job's [optimizer] and [schedule] give what the same calls give in a script."""
 
+import json
+
 import pytest
 import torch
 from click.testing import CliRunner
@@ -75,3 +77,45 @@ def test_muon_takes_the_hidden_matrices_of_each_group(tmp_path):
 def test_a_job_can_keep_one_value_for_each_row(tmp_path, overrides, slot):
     train(project(tmp_path), *overrides, directory=tmp_path / "run")
     assert saved_optimizer(tmp_path / "run")["state"][0][slot].shape[1] == 1
+
+
+LEAN = [
+    "optimizer.state_dtype=int8",
+    "optimizer.master_bits=24",
+    "optimizer.step_in_backward=true",
+    "model.function=model:in_bfloat16",
+    "precision=bfloat16",
+]
+
+
+def test_a_lean_job_shows_its_bytes_and_exports_all_its_bits(tmp_path):
+    job = project(tmp_path)
+    words = ["check", str(job), *(f"--set={each}" for each in LEAN)]
+    found = json.loads(CliRunner().invoke(main, [*words, "--json"]).stdout)
+    weights = found["parameters"]
+    assert found["no_gradient"] == []
+    assert found["bytes"]["weights"] == 2 * weights
+    assert found["bytes"]["gradients"] < 1.1 * weights
+    assert 3 * weights < found["bytes"]["state"] < 3.2 * weights
+    assert "weights 1.1 MB, gradients 5" in CliRunner().invoke(main, words).stdout
+
+    train(job, *LEAN, directory=tmp_path / "run")
+    target = tmp_path / "full.safetensors"
+    words = ["export", str(tmp_path / "run"), str(target), "--full-precision"]
+    assert CliRunner().invoke(main, words).exit_code == 0
+    full, rounded = load_file(target)["1.weight"], sw.load_variable(tmp_path / "run", "1.weight")
+    assert full.dtype == torch.float32
+    assert (full != rounded).float().mean() > 0.9
+    torch.testing.assert_close(full, rounded.float(), rtol=2**-8, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("optimizer.clip_norm=1", "optimizer.step_in_backward: step_in_backward() cannot work"),
+        ("accumulate=2", "cannot work with accumulate=2"),
+        ("optimizer.master_bits=16", "optimizer.master_bits: master_bits must be 24, 32 or None"),
+    ],
+)
+def test_a_lean_job_refuses_what_cannot_work(tmp_path, override, message):
+    assert message in refusal(project(tmp_path), *LEAN, override)

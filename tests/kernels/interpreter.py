@@ -16,6 +16,7 @@ pytest.importorskip("triton", reason="needs Triton")
 
 import triton
 import triton.language as tl
+from triton.language import core
 from triton.language.extra import libdevice
 from triton.runtime import interpreter
 
@@ -65,7 +66,8 @@ def _language():
 
 
 def _power(base, exponent):
-    base, exponent = tl.broadcast(base, exponent)
+    # The interpreter patches the modules that this function can see, and `tl.max` needs `core`.
+    base, exponent = core.broadcast(base, exponent)
     result = np.power(base.handle.data, exponent.handle.data)
     return tl.tensor(interpreter.TensorHandle(result, base.dtype), base.type)
 

@@ -92,3 +92,13 @@ def test_sums_of_rows_and_columns_compile():
         RowWise([table]).step()
 
     assert len([compiled(*launch, 90) for launch in launches_of(step)]) == 5
+
+
+def test_8_bit_slots_and_split_weights_compile():
+    def step():
+        dense, table = (torch.zeros(64, 64, dtype=torch.bfloat16) for _ in range(2))
+        dense.grad, table.grad = torch.ones_like(dense), torch.ones_like(table).to_sparse(1)
+        RULES["Adagrad"].ours([dense, table], state_dtype=torch.int8, master_bits=24).step()
+
+    (launch,) = launches_of(step)
+    assert "ld.global.v2.b32" in compiled(*launch, 90)

@@ -248,8 +248,8 @@ def test_servers_round_whole_parameters_as_one_process_and_split_tables_apart():
     ("options", "error", "message"),
     [
         (dict(state_dtype=torch.float16), ValueError, "would vanish in float16"),
-        (dict(state_dtype=torch.int8), ValueError, "torch.float32 or None, got torch.int8"),
-        (dict(state_dtype="bfloat16"), TypeError, "must be torch.bfloat16"),
+        (dict(state_dtype=torch.uint8), ValueError, "torch.float32 or None, got torch.uint8"),
+        (dict(state_dtype="bfloat16"), TypeError, "must be torch.int8, torch.bfloat16"),
         (dict(stochastic_rounding="yes"), TypeError, "stochastic_rounding must be"),
     ],
 )

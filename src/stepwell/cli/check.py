@@ -79,6 +79,7 @@ def _lines(found: dict[str, Any]) -> Iterator[str]:
             ["device:", found["device"]],
             ["parameters:", f"{found['parameters']:,}{frozen}"],
             ["optimizer:", found["optimizer"]],
+            ["memory:", _memory(found["bytes"], found["parameters"])],
             ["steps:", "not known beforehand" if steps is None else f"{steps:,}"],
             ["batch:", _batch(found["batch"])],
             ["first loss:", f"{found['loss']:.4g}"],
@@ -103,6 +104,16 @@ def _lines(found: dict[str, Any]) -> Iterator[str]:
             "refuse": f"The run in {folder} would be refused:",
         }[run["would"]]
         yield from (f"  {note}" for note in run["notes"])
+
+
+def _memory(sizes: dict[str, int], parameters: int) -> str:
+    parts = ", ".join(f"{name} {_size(size)}" for name, size in sizes.items())
+    return f"{parts} ({sum(sizes.values()) / max(1, parameters):.1f} bytes a weight)"
+
+
+def _size(count: int) -> str:
+    power = min(4, (len(str(count)) - 1) // 3)
+    return f"{count / 1000**power:.{min(power, 1)}f} {['B', 'kB', 'MB', 'GB', 'TB'][power]}"
 
 
 def _batch(shapes: Any) -> str:

@@ -18,10 +18,21 @@ from stepwell.cli._common import (
 @click.argument("target")
 @best_option
 @averaged_option
+@click.option(
+    "--full-precision",
+    is_flag=True,
+    help="Write half-precision weights as float32, with the bits that master_bits kept.",
+)
 @click.option("--force", is_flag=True, help="Replace TARGET if it exists.")
 @json_option
 def export(
-    path: Path, target: str, best: bool, averaged: bool | None, force: bool, as_json: bool
+    path: Path,
+    target: str,
+    best: bool,
+    averaged: bool | None,
+    full_precision: bool,
+    force: bool,
+    as_json: bool,
 ) -> None:
     """Write a run's weights as plain safetensors, for load_state_dict.
 
@@ -38,7 +49,14 @@ def export(
 
     with plain_messages(ValueError, own_output=True):
         target = absolute("TARGET", target)
-        done = _export.export(located(path), target, best=best, averaged=averaged, replace=force)
+        done = _export.export(
+            located(path),
+            target,
+            best=best,
+            averaged=averaged,
+            in_full=full_precision,
+            replace=force,
+        )
     for name, reason in done.left_out.items():
         click.echo(f"Left out {name}: {reason}.", err=True)
     if as_json:

@@ -21,7 +21,7 @@ from stepwell.graph._training._analysis import analyse
 from stepwell.graph._training._building import build
 from stepwell.graph._training._findings import Training
 from stepwell.graph._variables import Variables
-from stepwell.optim._interface import AVERAGE, state_of
+from stepwell.optim._interface import AVERAGE, slots_of, state_of
 
 
 class RestorableRun(Run):
@@ -132,7 +132,7 @@ class RestorableRun(Run):
         shadows = training.average.shadows if training.average else {}
         for update in training.updates:
             param = self._imported.tensor(update.variable)
-            state = optimizer.state.get(param, {})
+            state = slots_of(optimizer, param)
             yield from ((slot, state[key]) for key, slot in update.slots.items() if key in state)
             if update.variable in shadows and AVERAGE in state_of(optimizer).extras.get(param, {}):
                 yield shadows[update.variable], state_of(optimizer).extras[param][AVERAGE]

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
 
 from stepwell._compat.modules import unwrapped
+from stepwell._compat.sparse import uncoalesced_indices, uncoalesced_values
 from stepwell.checkpoint import latest_checkpoint
 from stepwell.checkpoint._tensors import name_of
 from stepwell.errors import StepwellError
@@ -19,6 +22,7 @@ from stepwell.jobs._groups import group_names, group_rates
 from stepwell.jobs._record import Record
 from stepwell.jobs._run import Run
 from stepwell.jobs._weights import whole_state
+from stepwell.optim._interface import steps_in_backward
 from stepwell.session._checkpoint_manager import CheckpointManager
 
 Findings = dict[str, Any]
@@ -42,19 +46,62 @@ def check(run: Run, directory: Path | None) -> Findings:
 def _one_step(run: Run) -> Findings:
     with unwrapped(run.model) as bare:
         named = dict(bare.named_parameters())
-    found: Findings = {"no_gradient": []}
-
-    def note_gradients(*_: object) -> None:
-        found["no_gradient"] = [n for n, p in named.items() if p.requires_grad and p.grad is None]
-
-    run.optimizer.register_step_pre_hook(note_gradients)
+    found: Findings = {}
+    gradients = _Gradients(list(named.values()), run.optimizer)
     endless: dict[str, Any] = dict(max_steps=None, epochs=None, on_nonfinite="ignore")
     with run.session(None, [], progress=False, **endless) as session:
         for batch in session:
             found.setdefault("batch", _shapes(batch))
             run.minimize(session, batch)
             session.request_stop()
-    return found | {"loss": session.losses["loss"]}
+    missed = [name for name, p in named.items() if p.requires_grad and p not in gradients.made]
+    sizes = {
+        "weights": _bytes(named.values()),
+        "gradients": gradients.most_bytes,
+        "state": _bytes(_tensors_in(run.optimizer.state_dict())),
+    }
+    return found | {"no_gradient": missed, "loss": session.losses["loss"], "bytes": sizes}
+
+
+class _Gradients:
+    """Which parameters get a gradient, and the most memory that the gradients hold at once."""
+
+    def __init__(self, params: list[Tensor], optimizer: Optimizer) -> None:
+        self.made: set[Tensor] = set()
+        self.most_bytes = 0
+        self._params = params
+        optimizer.register_step_pre_hook(self._look)
+        for param in params if steps_in_backward(optimizer) else ():  # which frees them earlier
+            if param.requires_grad and not is_lazy(param):
+                param.register_hook(functools.partial(self._add, param))
+
+    def _look(self, *_: object, coming: int = 0) -> None:
+        alive = {param: param.grad for param in self._params if param.grad is not None}
+        self.made.update(alive)
+        self.most_bytes = max(self.most_bytes, _bytes(alive.values()) + coming)
+
+    def _add(self, param: Tensor, gradient: Tensor | None) -> None:
+        if gradient is not None:
+            self.made.add(param)
+            self._look(coming=_bytes([gradient]))
+
+
+def _tensors_in(tree: Any) -> Iterator[Tensor]:
+    if isinstance(tree, Tensor):
+        yield tree
+    elif isinstance(tree, Mapping | list | tuple):
+        for each in tree.values() if isinstance(tree, Mapping) else tree:
+            yield from _tensors_in(each)
+
+
+def _bytes(tensors: Iterable[Tensor]) -> int:
+    return sum(
+        _bytes([uncoalesced_indices(each), uncoalesced_values(each)])
+        if each.is_sparse
+        else each.numel() * each.element_size()
+        for each in tensors
+        if not is_lazy(each)
+    )
 
 
 def _shapes(value: Any) -> Any:

@@ -21,7 +21,7 @@ class Exported(NamedTuple):
 
 
 def export(
-    source: Source, target: str, *, best: bool, averaged: bool | None, replace: bool
+    source: Source, target: str, *, best: bool, averaged: bool | None, in_full: bool, replace: bool
 ) -> Exported:
     """Write a run's weights to `target`: with `averaged=None`, the kind that it evaluated."""
     if not target.endswith(_plain.SUFFIX) and not _conversion._is_folder(target):
@@ -30,7 +30,7 @@ def export(
     saved = _record.read(source.folder) if averaged is None else None
     evaluation = (saved and saved.settings.get("evaluation")) or {}
     weights = read_weights(
-        path, averaged=averaged, prefer_averaged=bool(evaluation.get("averaged"))
+        path, averaged=averaged, prefer_averaged=bool(evaluation.get("averaged")), in_full=in_full
     )
     if weights.values is None:
         raise CheckpointError(

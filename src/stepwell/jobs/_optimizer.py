@@ -37,9 +37,9 @@ _ALIASES: dict[str, tuple[str, dict[str, Any]]] = {
     "lazyadam": ("SparseAdam", {}),
     "proximalgradientdescent": ("ProximalSGD", {}),
 }
-OWN_KEYS = ("name", "groups", "masks", "average_buffers")
+OWN_KEYS = ("name", "groups", "masks", "average_buffers", "step_in_backward")
 OPTIONS = {name: _values.Parameter(each) for name, each in typing.get_type_hints(Options).items()}
-OPTIONS["state_dtype"] = _values.Parameter(typing.Literal["bfloat16", "float32"] | None)
+OPTIONS["state_dtype"] = _values.Parameter(typing.Literal["int8", "bfloat16", "float32"] | None)
 _DTYPES = {
     "state_dtype": OPTIONS["state_dtype"],
     "ns_dtype": _values.Parameter(typing.Literal["bfloat16", "float32"] | None),
@@ -153,6 +153,12 @@ class OptimizerConfig:
             with problems.catching("optimizer.average_buffers"):
                 optimizer.average_buffers(model)
                 state_of(optimizer).buffer_averages.reset()
+        if self.settings.step_in_backward and not isinstance(optimizer, optim.FusedOptimizer):
+            cause = f"this needs one of stepwell's optimizers, not {self.settings.name}"
+            problems.add("optimizer.step_in_backward", cause)
+        elif self.settings.step_in_backward:
+            with problems.catching("optimizer.step_in_backward"):
+                optimizer.step_in_backward()
         return ApplyJobSettings(optimizer, rates, masks)
 
 

@@ -80,6 +80,7 @@ class Optimizer:
     groups: list[Group] = field(default_factory=list)
     masks: list[Mask] = field(default_factory=list)
     average_buffers: bool | None = None  # None, so that an older run's settings show no change
+    step_in_backward: bool | None = None
     rest: dict[str, Any] = field(default_factory=dict)
 
 

@@ -6,6 +6,8 @@ import contextlib
 import dataclasses
 from typing import Any
 
+import torch
+
 from stepwell.checkpoint import _finding, _plain, _tree
 from stepwell.checkpoint._averages import averaged_entries
 from stepwell.checkpoint._checkpoint_reader import CheckpointReader
@@ -13,7 +15,7 @@ from stepwell.checkpoint._reader import Reader, open_reader
 from stepwell.checkpoint._retention import SESSION_MANIFEST
 from stepwell.checkpoint._tensorflow import TensorFlowReader
 from stepwell.errors import CheckpointError
-from stepwell.optim._interface import BUFFERS, KEY
+from stepwell.optim._interface import BUFFERS, BYTE_TABLES, KEY, full_precision
 from stepwell.porting._view import read_state
 
 Values = dict[str, Any]
@@ -30,8 +32,13 @@ class Weights:
     buffers: Values | None = None  # of the job's loss and transform
 
 
-def read_weights(path: str, *, averaged: bool | None, prefer_averaged: bool) -> Weights:
-    """A checkpoint's weights: with `averaged=None`, any averages if they are preferred."""
+def read_weights(
+    path: str, *, averaged: bool | None, prefer_averaged: bool, in_full: bool = False
+) -> Weights:
+    """A checkpoint's weights: with `averaged=None`, any averages if they are preferred.
+
+    With `in_full`, half-precision ones are float32, with all the bits that an optimizer kept.
+    """
     reader = open_reader(path)
     wanted = prefer_averaged if averaged is None else averaged
     raw: Values | None = None
@@ -54,6 +61,16 @@ def read_weights(path: str, *, averaged: bool | None, prefer_averaged: bool) -> 
         raise CheckpointError(
             f"{reader.path} holds no averaged weights. A job keeps them with optimizer.ema_decay."
         )
+    if raw is not None and in_full:
+        is_plain = isinstance(reader, _plain.PlainReader)
+        state = {} if is_plain else whole_state(reader.path)[1]
+        tables = [_by_weight(state, table) for table in BYTE_TABLES]
+        raw = {
+            name: full_precision(value, [each.get(name) for each in tables])
+            if _is_half(value)
+            else value
+            for name, value in raw.items()
+        }
     if raw is not None and averages:
         # An average may be wider than its weight, and is rounded as optimizer.averaged() does.
         raw = {
@@ -106,6 +123,20 @@ def _with_averages(state: Any) -> dict[str, Values]:
         for name, values in models.items()
         if averages
     }
+
+
+def _by_weight(state: Any, table: str) -> Values:
+    """The tensors in one of the optimizers' tables, under each of their weights' names."""
+    models, found = state.get("models", {}), {}
+    for name, optimizer in state.get("optimizers", {}).items():
+        for number, low in optimizer.get(KEY, {}).get(table, {}).items():
+            if owner := state["session"]["parameter_names"][name][number]:
+                found[id(models[owner[0]][owner[1]])] = low
+    return {name: found.get(id(value)) for name, value in _joined(models).items()}
+
+
+def _is_half(value: Any) -> bool:
+    return getattr(value, "dtype", None) in (torch.bfloat16, torch.float16)
 
 
 def _joined(models: dict[str, Values]) -> Values:

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from stepwell._compat import tensors as ops
-from stepwell.kernels import foreach, rounding
+from stepwell.kernels import blockwise, foreach, rounding, split
+from stepwell.kernels.blockwise import scales_name
 from stepwell.kernels.foreach import Bundle, converted
 from stepwell.kernels.fusion import Step, schedule, target
 from stepwell.kernels.job import Job, Operands, Tables, compute_dtype, walks_in_lockstep
@@ -28,6 +29,7 @@ _ON_COLUMNS: dict[str, Callable[..., Any]] = {
     },
     **{op: getattr(np, f"logical_{op}") for op in ("and", "or", "not")},
     "div": operator.truediv,
+    "random_byte": lambda key: (key & 0xFF).astype(np.float64),
     "sqrt": np.sqrt,
     "where": np.where,
 }
@@ -91,13 +93,15 @@ class BatchedLaunch:
         self._indices = np.array(indices, np.int64)
         self._settings = np.array([jobs[index].settings for index in indices], np.int64)
         self._positions = positions
+        names = [*swept, *map(scales_name, self._pass.quantised)]
         self._groups = [
-            _Group(span, {name: positions[name][span] for name in swept})
+            _Group(span, {name: positions[name][span] for name in names})
             for span in _spans([sizes[index] for index in indices])
         ]
         if not indices:
             return
         self._dtypes = {name: operands[positions[name][0]].dtype for name in swept}
+        self._dtypes |= dict.fromkeys(self._pass.quantised, torch.float32)  # once decoded
         self._dtype = compute_dtype(self._dtypes.values())
         self._norm_dtype = foreach.norm_dtype(operands[positions[swept[0]][0]].device)
         self._converted = frozenset(name for name in swept if self._dtypes[name] != self._dtype)
@@ -163,9 +167,13 @@ class BatchedLaunch:
         dtype = self._dtype
         if step.op == "random_bits":
             return foreach.random_bits(args[0], like)
+        data: Any = step.data
+        if step.op in split.OPERATIONS:
+            parts = (foreach.as_joined(arg, like, dtype) for arg in args)
+            result = split.OPERATIONS[step.op](*parts, data[1]).to(dtype)
+            return Bundle((), result.expand(sum(map(Tensor.numel, like))).contiguous(), like)
         if step.op not in ("as_stored", "rounded"):
             return foreach.apply(step.op, args, like, dtype, in_place=step.in_place)
-        data: Any = step.data
         exact = foreach.as_bundle(args[0], like, dtype)
         stored = self._dtypes[target(data)]
         if step.op == "rounded" and stored in rounding.HALF_DTYPES:
@@ -174,11 +182,26 @@ class BatchedLaunch:
         return Bundle(converted(converted(exact.apart, stored), dtype))
 
     def _store(self, group: _Group, operands: Operands, numbers: Mapping[int, Any]) -> None:
-        tensors = _gather(group, operands)
+        tensors = self._gather(group, operands)
         values = self._compute(group, tensors, numbers)
         for name, position in self._schedule.copies:
             result = foreach.as_bundle(values[position], tensors[name], self._dtype)
             ops.foreach("copy_")(tensors[name], result.apart)
+        if self._schedule.key is None:
+            return
+        keys = values[self._schedule.key]
+        for name in self._pass.quantised:
+            for job, decoded in enumerate(tensors[name]):
+                codes = operands[group.positions[name][job]]
+                key = keys[job] if isinstance(keys, list) else keys
+                blockwise.encode(decoded, codes, tensors[scales_name(name)][job], key)
+
+    def _gather(self, group: _Group, operands: Operands) -> dict[str, list[Tensor]]:
+        """The group's tensors, with a decoded copy in the place of each quantised one."""
+        tensors = {name: [operands[at] for at in each] for name, each in group.positions.items()}
+        for name in self._pass.quantised:
+            tensors[name] = list(map(blockwise.decode, tensors[name], tensors[scales_name(name)]))
+        return tensors
 
     def _measure(self, operands: Operands, numbers: Mapping[int, Any]) -> None:
         norms = self._norms(operands, numbers, None)
@@ -199,7 +222,7 @@ class BatchedLaunch:
         sums = self._schedule.sums
         rows: list[list[Tensor]] = [[] for _ in sums]
         for group in self._groups:
-            values = self._compute(group, _gather(group, operands), numbers)
+            values = self._compute(group, self._gather(group, operands), numbers)
             for row, (_, position) in enumerate(sums):
                 parts = values[position].apart
                 if scales is not None:
@@ -208,10 +231,6 @@ class BatchedLaunch:
             del values, parts  # before the next group's are made
         norms = torch.stack([norm for row in rows for norm in row]).tolist()
         return np.array(norms).reshape(len(sums), -1)
-
-
-def _gather(group: _Group, operands: Operands) -> dict[str, list[Tensor]]:
-    return {name: [operands[at] for at in each] for name, each in group.positions.items()}
 
 
 def _spans(sizes: Sequence[int]) -> Iterator[slice]:

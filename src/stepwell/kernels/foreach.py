@@ -57,7 +57,7 @@ def apply(
 ) -> Bundle:
     """One operation on bundles and numbers. `like` has the shapes, and `dtype` is the result's."""
     if op not in IN_PLACE or not isinstance(args[0], Bundle):
-        return Bundle((), _JOINED[op](*(_joined(arg, like, dtype) for arg in args)), like)
+        return Bundle((), _JOINED[op](*(as_joined(arg, like, dtype) for arg in args)), like)
     first, *rest = (arg.apart if isinstance(arg, Bundle) else arg for arg in args)
     if op != "add_scaled":
         result = _FOREACH[op, in_place](first, *rest)
@@ -78,20 +78,22 @@ def as_bundle(value: Bundle | Numbers, like: Sequence[Tensor], dtype: torch.dtyp
     if isinstance(value, Bundle):
         return value
     total = sum(map(Tensor.numel, like))
-    return Bundle((), _joined(value, like, dtype).expand(total).contiguous(), like)
+    return Bundle((), as_joined(value, like, dtype).expand(total).contiguous(), like)
 
 
 def random_bits(key: Numbers, like: Sequence[Tensor]) -> Bundle:
     offsets = torch.arange(max(map(Tensor.numel, like)), device=like[0].device)
     elements = Bundle([offsets.as_strided(tensor.shape, tensor.stride()) for tensor in like])
-    return Bundle((), rounding.random_bits(_joined(key, like, torch.int64), elements.joined), like)
+    return Bundle(
+        (), rounding.random_bits(as_joined(key, like, torch.int64), elements.joined), like
+    )
 
 
 def norm_dtype(device: torch.device) -> torch.dtype:
     return torch.float32 if device.type in _WITHOUT_FLOAT64 else torch.float64
 
 
-def _joined(value: Bundle | Numbers, like: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
+def as_joined(value: Bundle | Numbers, like: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
     if isinstance(value, Bundle):
         return value.joined
     device = like[0].device

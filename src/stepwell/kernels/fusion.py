@@ -35,6 +35,7 @@ class Schedule(NamedTuple):
     steps: tuple[Step, ...]
     sums: tuple[tuple[int, int], ...]
     copies: tuple[tuple[str, int], ...]  # the stores that the steps have not made already
+    key: int | None  # the number that quantised tensors are rounded by
 
 
 @functools.cache
@@ -48,7 +49,8 @@ def schedule(sweep: Pass, converted: frozenset[str]) -> Schedule:
         source = code[value]
         if source.op == "tensor" and source.data != name and source.data in stores:
             stores[name] = fuser.emit("mul", value, fuser.one)  # another store will overwrite it
-    results = [*stores.values(), *(value for _, value in sums)]
+    key = None if sweep.key is None else fuser.fused(sweep.key)
+    results = [*stores.values(), *(value for _, value in sums), *([] if key is None else [key])]
     needed = _in_order(code, results)
     order = [value for value in needed if code[value].per_element]
     last_use = {arg: value for value in order for arg in code[value].args if arg not in results}
@@ -85,7 +87,7 @@ def schedule(sweep: Pass, converted: frozenset[str]) -> Schedule:
         steps.append(Step(value, op, args, data, value in heirs.values(), spent))
     numbers = tuple(value for value in needed if not code[value].per_element)
     taken = frozenset(numbers) & {*results, *(arg for step in steps for arg in step.args)}
-    return Schedule(tuple(code), numbers, taken, tuple(steps), sums, tuple(stores.items()))
+    return Schedule(tuple(code), numbers, taken, tuple(steps), sums, tuple(stores.items()), key)
 
 
 def target(data: Hashable) -> str:

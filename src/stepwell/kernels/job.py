@@ -8,10 +8,11 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 import numpy as np
 import torch
 
-from stepwell.kernels import layout
+from stepwell.kernels import blockwise, layout
 from stepwell.kernels.program import Program
 
 FLOAT_DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
+_STORED_DTYPES = (*FLOAT_DTYPES, torch.int8, torch.uint8)  # with codes and low bytes
 ABSENT = -1  # the address of an operand that is None; an empty tensor's is 0
 
 # Jobs name tensors by position in such a list, so that a plan keeps no tensor alive.
@@ -38,6 +39,7 @@ class Job(NamedTuple):
     shared_with: tuple[Any, ...] = ()  # process groups that hold the tensors' other shards
     split_dims: tuple[int, ...] = ()  # what each of those groups splits, counted from the end
     shape: tuple[int, ...] = ()  # of the weight, from which a grid's sizes follow
+    block_row: int = 0  # the weight's `blockwise.row_width`
     wave: int = 0  # see `phases`
     stacks: Stacks | None = None
     stack_place: int = 0
@@ -108,7 +110,7 @@ def walks_in_lockstep(job: Job, operands: Operands) -> bool:
     On a grid, that is one index for the rows and one within them.
     """
     tensors = {name: operands[job.operands[name]] for name in job.program.tensors}
-    if not all(each.dtype in FLOAT_DTYPES and layout.is_plain(each) for each in tensors.values()):
+    if not all(each.dtype in _STORED_DTYPES and layout.is_plain(each) for each in tensors.values()):
         return False
     for each in job.program.passes:
         swept = [name for name in each.swept if name != each.compact]
@@ -121,7 +123,12 @@ def walks_in_lockstep(job: Job, operands: Operands) -> bool:
                 fits = tensor.shape == first.shape and layout.same_order(tensor, first)
             if not (fits and dense(tensor)):
                 return False
-        if any(tensors[name].numel() != 1 for name in each.tensors[len(each.swept) :]):
+        if any(tensors[name].numel() != 1 for name in each.counters):
+            return False
+        rows_begin_blocks = each.grid is None or (
+            job.shape[-1] == job.block_row or job.shape[-1] % blockwise.BLOCK == 0
+        )
+        if each.quantised and not rows_begin_blocks:
             return False
     return True
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from stepwell.kernels.blockwise import scales_name
 from stepwell.kernels.extent import Extent
 from stepwell.kernels.values import ENDS_PASS, NORMS, THROUGH_SCRATCH, SettingAt, Value
 
@@ -49,6 +50,8 @@ class Pass:
     compact: str | None = None
     unsquared: tuple[int, ...] = ()  # the columns of `sums` that take the values themselves
     grid: Grid | None = None  # None where the tensors have one shape
+    quantised: tuple[str, ...] = ()  # the tensors that are codes, and have scales: see `blockwise`
+    key: int | None = None  # the instruction with the key of the random bits that round those
 
     @cached_property
     def swept(self) -> tuple[str, ...]:
@@ -57,9 +60,14 @@ class Pass:
         return tuple(dict.fromkeys([*read, *(name for name, _ in self.stores)]))
 
     @cached_property
+    def counters(self) -> tuple[str, ...]:
+        """The tensors that it only reads one number from."""
+        read = dict.fromkeys(str(i.data) for i in self.code if i.op == "counter")
+        return tuple(name for name in read if name not in self.swept)
+
+    @cached_property
     def tensors(self) -> tuple[str, ...]:
-        counters = [str(i.data) for i in self.code if i.op == "counter"]
-        return tuple(dict.fromkeys([*self.swept, *counters]))
+        return (*self.swept, *map(scales_name, self.quantised), *self.counters)
 
     def extent_of(self, name: str) -> Extent:
         return dict(self.grid.extents)[name] if self.grid else Extent.ELEMENT
@@ -93,13 +101,19 @@ class Sweep(NamedTuple):
     stores: Mapping[str, Value]
     idle: bool = False
     extent: Extent = Extent.ELEMENT  # of the tensors that it stores
+    key: Value | None = None  # of the random bits that round the quantised ones
 
 
 class Program:
     """All the passes of one step for one kind of tensor."""
 
     def __init__(
-        self, sweeps: Iterable[Sweep], *, measure: Value | None = None, compact: str | None = None
+        self,
+        sweeps: Iterable[Sweep],
+        *,
+        measure: Value | None = None,
+        compact: str | None = None,
+        quantised: tuple[str, ...] = (),
     ) -> None:
         """`measure` is a global norm to compute even if no result depends on it.
 
@@ -108,7 +122,11 @@ class Program:
         sweeps = [sweep for sweep in sweeps if sweep.stores]
         results = [value for sweep in sweeps for value in sweep.stores.values()]
         cutter = _Cutter(results if measure is None else [measure, *results], compact)
-        self.passes = (*cutter.early_passes(), *map(cutter.update, sweeps))
+        self.passes = tuple(
+            dataclasses.replace(each, quantised=tuple(n for n in each.swept if n in quantised))
+            for each in (*cutter.early_passes(), *map(cutter.update, sweeps))
+        )
+        self.quantised = quantised
         self.calls = cutter.calls()
         # The scratch tensors that hold sums of rows or columns.
         self.totals = {name: v.extent for v, name in cutter.scratch.items() if v.op == "total"}
@@ -203,13 +221,15 @@ class _Cutter:
         return sorted(passes, key=lambda each: each.stage)
 
     def update(self, sweep: Sweep) -> Pass:
-        code, outputs = self._linearise(sweep.stores.values())
+        keys = [] if sweep.key is None else [sweep.key]
+        code, outputs = self._linearise([*sweep.stores.values(), *keys])
+        key = outputs.pop() if keys else None
         stores = tuple(zip(sweep.stores, outputs, strict=True))
         # A row's slots move when its weights do, whatever they are made from.
         is_of_rows = sweep.extent == Extent.ROW
         rows_of = self._compact if is_of_rows else self._rows_of(sweep.stores.values())
         self.extents.update(dict.fromkeys(sweep.stores, sweep.extent))
-        each = Pass(UPDATE, code, stores=stores, idle=sweep.idle, compact=rows_of)
+        each = Pass(UPDATE, code, stores=stores, idle=sweep.idle, compact=rows_of, key=key)
         return self._on_grid(each, sweep.extent, None)
 
     def calls(self) -> tuple[MatrixCall, ...]:

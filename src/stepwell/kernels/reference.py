@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from stepwell.kernels import rounding
+from stepwell.kernels import blockwise, rounding, split
+from stepwell.kernels.blockwise import scales_name
 from stepwell.kernels.job import Job, Operands, Tables, compute_dtype
 from stepwell.kernels.program import Pass
 from stepwell.kernels.rows import row_index
@@ -89,7 +90,10 @@ class ReferenceLaunch:
         data: Any
         for op, args, data, is_per_element in sweep.code:
             value: Any
-            if op == "tensor":
+            if op == "tensor" and data in sweep.quantised:
+                codes, where = visited[data]
+                value = blockwise.decode(codes[where], tensors[scales_name(data)][where]).to(dtype)
+            elif op == "tensor":
                 tensor, where = visited[data]
                 value = tensor[where]
                 # A copy, where one store could overwrite what another is about to store.
@@ -101,6 +105,10 @@ class ReferenceLaunch:
                 value = rounding.key(seed, step, offset, data)
             elif op == "random_bits":
                 value = values[args[0]]  # the key: wide tensors need no bits
+            elif op == "random_byte":
+                value = np.float64(values[args[0]] & 0xFF)
+            elif op in split.OPERATIONS:
+                value = split.OPERATIONS[op](*map(per_element, args), data[1]).to(dtype)
             elif op == "rounded":
                 value, stored = per_element(args[0]), tensors[data[0]].dtype
                 if stored in rounding.HALF_DTYPES:
@@ -134,10 +142,24 @@ class ReferenceLaunch:
             (tensor, where), result = visited[name], per_element(position)
             if sweep.grid and sweep.grid.summed:
                 result = _widened(result).sum(sweep.grid.summed, keepdim=True)
-            if where is ...:
+            if name in sweep.quantised:
+                assert sweep.key is not None
+                _encode(result, tensor, tensors[scales_name(name)], where, values[sweep.key])
+            elif where is ...:
                 tensor.copy_(result)
             else:
                 tensor[where] = result.to(tensor.dtype)
+
+
+def _encode(
+    numbers: torch.Tensor, codes: torch.Tensor, scales: torch.Tensor, where: Any, key: int
+) -> None:
+    if where is ...:
+        blockwise.encode(numbers.expand(codes.shape), codes, scales, key)
+        return
+    own = codes[where], scales[where]
+    blockwise.encode(numbers.expand(own[0].shape), *own, key, *where)
+    codes[where], scales[where] = own
 
 
 def _places(tensor: torch.Tensor) -> torch.Tensor:

@@ -41,7 +41,7 @@ def key(seed: int, step: int, offset: int, draw: int) -> int:
 
 def random_bits(key: int | Tensor, elements: Tensor) -> Tensor:
     """A word for each of these int64 element numbers: enough for two roundings."""
-    return _mix(_times((elements + key) & _WORD, SCATTER))
+    return _mix(times((elements + key) & _WORD, SCATTER))
 
 
 def rounded(x: Tensor, bits: Tensor, half: int, dtype: torch.dtype) -> Tensor:
@@ -68,10 +68,10 @@ def rounded(x: Tensor, bits: Tensor, half: int, dtype: torch.dtype) -> Tensor:
 def _mix(word: _Words) -> _Words:
     word = word & _WORD
     for shift, factor in MIX_ROUNDS:
-        word = _times(word ^ word >> shift, factor)
+        word = times(word ^ word >> shift, factor)
     return word ^ word >> MIX_LAST_SHIFT
 
 
-def _times(word: _Words, factor: int) -> _Words:
+def times(word: _Words, factor: int) -> _Words:
     # As a signed word, the factor gives the same low bits and cannot overflow an int64.
     return word * (factor - (factor >> 31 << 32)) & _WORD

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import numbers
 import operator
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import torch
@@ -176,14 +176,33 @@ def as_stored(x: Value, name: str) -> Value:
     return Value("as_stored", x, data=name)
 
 
-def random_bits(seed: Value, step: Value, offset: Value, draw: int) -> Value:
-    """32 bits for each element, which depend on nothing but its number and these whole numbers."""
-    return Value("random_bits", Value("random_key", seed, step, offset, data=draw))
+def random_key(seed: Value, step: Value, offset: Operand, draw: int) -> Value:
+    """The key of a tensor's random bits, which depends on nothing but these whole numbers."""
+    return Value("random_key", seed, step, offset, data=draw)
+
+
+def random_bits(key: Value) -> Value:
+    """32 bits for each element, which depend on nothing but its number and `key`."""
+    return Value("random_bits", key)
+
+
+def random_byte(key: Value) -> Value:
+    """One whole number from 0 to 255."""
+    return Value("random_byte", key)
 
 
 def rounded(x: Value, name: str, bits: Value, half: int) -> Value:
     """Like `as_stored`, but to half precision it rounds at random, by one half of `bits`."""
     return Value("rounded", x, bits, data=(name, half))
+
+
+def split(x: Value, noise: Operand, names: Sequence[str]) -> dict[str, Value]:
+    """What to store in a bfloat16 tensor and in one or two of bytes: see `kernels.split`."""
+    parts = zip(names, ("high_part", "low_byte", "low_byte"), (16, 8, 0), strict=False)
+    return {
+        name: Value(op, x, noise, data=(name, shift), extent=Extent.ELEMENT)
+        for name, op, shift in parts
+    }
 
 
 def global_norm(x: Value) -> Value:

@@ -95,7 +95,9 @@ class Adagrad(DropIn, torch.optim.Adagrad):
         tracer = Tracer(view)
         for member in members_of(self.param_groups):
             prepare_slots(view, member, tracer.trace(member))
-            self.state[member.param]["sum"].share_memory_()
+            for key, slot in self.state[member.param].items():
+                if key.startswith("sum"):  # or its codes and scales
+                    slot.share_memory_()
 
     def check_settings(self, group: Group) -> None:
         super().check_settings(group)

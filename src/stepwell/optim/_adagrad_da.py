@@ -8,7 +8,8 @@ from stepwell.kernels.settings import Settings
 from stepwell.kernels.values import Value, sqrt
 from stepwell.optim._drop_in import penalised_gradient
 from stepwell.optim._options import Options
-from stepwell.optim._rates import Rate
+from stepwell.optim._quantised_slots import FROM_SLOTS_ALONE
+from stepwell.optim._rates import Group, Rate
 from stepwell.optim._regularised import Regularised, shrunk
 from stepwell.optim._trace import Slots
 
@@ -44,3 +45,6 @@ class AdagradDA(Regularised):
         s.sum += g
         s.sum_of_squares += g * g
         return h.lr * shrunk(-s.sum, s.step * h.l1, s.step * h.lr * h.l2 + sqrt(s.sum_of_squares))
+
+    def _objection_to_8_bits(self, group: Group) -> str | None:
+        return FROM_SLOTS_ALONE

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import Module
 from torch.optim.optimizer import Optimizer, ParamsT
 
-from stepwell._arguments import number
+from stepwell._arguments import flag, number
 from stepwell._compat import distributed_state_dict
 from stepwell._compat.compiler import not_traced
 from stepwell._compat.step_hooks import with_step_hooks
@@ -20,8 +20,11 @@ from stepwell.kernels.cuda.runtime import refuse_capture
 from stepwell.kernels.settings import Settings
 from stepwell.kernels.values import Value
 from stepwell.optim import _distributed_checkpoint, _state_dict
-from stepwell.optim._extras import AVERAGE, EXTRAS, LAST_UPDATE, MASK, checked_mask
+from stepwell.optim._extras import AVERAGE, EXTRAS, LAST_UPDATE, LOW_BYTES, MASK, checked_mask
+from stepwell.optim._in_backward import InBackward, check_alone
+from stepwell.optim._master_weights import full_precision
 from stepwell.optim._options import OPTIONS, Options, checked_options
+from stepwell.optim._quantised_slots import eight_bits_refused
 from stepwell.optim._rates import Group, Rates, first_rate
 from stepwell.optim._state import OptimizerState, StepInputs
 from stepwell.optim._stepper import Stepper
@@ -37,6 +40,7 @@ class FusedOptimizer(Optimizer):
     # See `FusedOptions`. A subclass sets these two before it calls this class's constructor.
     _like_tensorflow = False
     _clip_epsilon = 0.0
+    _in_backward: InBackward | None = None
 
     def __init__(
         self, params: ParamsT, defaults: dict[str, Any], **options: Unpack[Options]
@@ -93,7 +97,8 @@ class FusedOptimizer(Optimizer):
         # Lightning refuses to clip for an optimizer that declares this, so only do so at need.
         options = self._fused_state.options
         clips = options.clip_norm is not None or options.clip_value is not None
-        needed = clips or options.skip_nonfinite or self.defaults.get("fused")
+        must_refuse = self._in_backward is not None  # which it can only do if it is told the scale
+        needed = clips or options.skip_nonfinite or must_refuse or self.defaults.get("fused")
         return bool(vars(self).get("_step_supports_amp_scaling", needed))
 
     @_step_supports_amp_scaling.setter
@@ -111,6 +116,34 @@ class FusedOptimizer(Optimizer):
         scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
         self._apply(params, StepInputs([param.grad for param in params], scale, found_inf))
         return loss
+
+    def step_in_backward(self, enabled: bool = True) -> None:
+        """Apply each gradient as soon as the backward pass has made it, and free it.
+
+        The gradients then never all exist at once, and the result has the bits of an ordinary
+        step. `step()` only closes the step. This is for loops in one process that call
+        `backward()` once for each `step()`, and never read `.grad`.
+
+        Args:
+            enabled: False goes back to ordinary steps.
+
+        Raises:
+            StepwellError: With `clip_norm`, `skip_nonfinite` or several ranks. Later, for a
+                parameter's second gradient in a step, a `GradScaler`, or saving in mid-step.
+
+        Example:
+            >>> optimizer = AdamW(model.parameters(), update_clip_norm=1.0)
+            >>> optimizer.step_in_backward()
+            >>> model(inputs).sum().backward()
+            >>> optimizer.step()
+        """
+        self._check_between_steps("step_in_backward()")
+        if flag("enabled", enabled) == (self._in_backward is not None):
+            return
+        if self._in_backward is not None:
+            self._in_backward.remove()
+        self._in_backward = InBackward(self._view(), self._begin_in_parts) if enabled else None
+        self._stepper = Stepper()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         if not set_to_none:
@@ -132,6 +165,7 @@ class FusedOptimizer(Optimizer):
         state = self._fused_state
         if state.options.ema_decay is None:
             raise StepwellError("averaged() needs an optimizer made with ema_decay, such as 0.999")
+        self._check_between_steps("averaged()")
         if state.raw_weights is not None:
             yield
             return
@@ -197,6 +231,26 @@ class FusedOptimizer(Optimizer):
         self._label_of(param)
         return EXTRAS[LAST_UPDATE].create(param, 0.0)
 
+    def master_weight(self, param: Tensor) -> Tensor:
+        """A copy of `param` in float32 or wider, with the bits that `master_bits` keeps for it.
+
+        Args:
+            param: One of this optimizer's parameters.
+
+        Raises:
+            ValueError: If `param` is not one of them.
+
+        Example:
+            >>> optimizer = AdamW(model.parameters(), master_bits=32)
+            >>> exact = {name: optimizer.master_weight(p) for name, p in model.named_parameters()}
+        """
+        state = self._fused_state
+        if not (extras := state.extras.get(param, {})):
+            self._label_of(param)
+        return full_precision(
+            (state.raw_weights or {}).get(param, param), [*map(extras.get, LOW_BYTES)]
+        )
+
     def reset_state(self) -> None:
         """Start slots, bias corrections and last updates afresh, as for a new task.
 
@@ -232,8 +286,21 @@ class FusedOptimizer(Optimizer):
             else:
                 saved[_state_dict.KEY] = part
 
+        self._check_between_steps("state_dict()")
         with self.register_state_dict_post_hook(add_own_part, prepend=True):
             return super().state_dict()
+
+    def torch_state_dict(self) -> dict[str, Any]:
+        """A state dict for torch's optimizer of the same name, whatever `state_dtype` is.
+
+        Each 8-bit slot is decoded into a new float32 tensor. What only stepwell keeps, such as
+        averages and the weights' low bits, is left out.
+
+        Example:
+            >>> lean = AdamW(model.parameters(), state_dtype=torch.int8)
+            >>> torch.optim.AdamW(model.parameters()).load_state_dict(lean.torch_state_dict())
+        """
+        return _state_dict.in_float32(self._view(), self.state_dict())
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load a copy of our state or torch's. Options and schedules stay as constructed."""
@@ -247,13 +314,16 @@ class FusedOptimizer(Optimizer):
             ),
         ):
             super().load_state_dict(state_dict)
+        if self._in_backward is not None:
+            self._in_backward.abandon_step()
 
     def __getstate__(self) -> dict[str, Any]:
         # Like torch's, a copy has no hooks, and no step() that a scheduler has wrapped.
+        self._check_between_steps("Copying or pickling the optimizer")
         own = {
             name: value
             for name, value in vars(self).items()
-            if name not in ("step", "_stepper") and not name.endswith("_hooks")
+            if name not in ("step", "_stepper", "_in_backward") and not name.endswith("_hooks")
         }
         return {**own, "_fused_state": self._fused_state.for_copy()}
 
@@ -276,18 +346,40 @@ class FusedOptimizer(Optimizer):
         if state.remote_step is not None:
             state.remote_step(inputs)
             return
-        if state.raw_weights is not None:
-            raise StepwellError(
-                "step() was called inside averaged(), which would undo it on leaving"
-            )
         if not self.state and distributed_state_dict.is_calling():
             _distributed_checkpoint.create_state(self._view())
             return
-        refuse_capture()
-        state.rates.check(self.param_groups, state.counts.steps, positive=self._divides_by_rate)
-        self._stepper.step(self._view(), params, self._before_step(inputs))
+        if self._in_backward is None:
+            self._check_may_step()
+            self._stepper.step(self._view(), params, self._before_step(inputs))
+        else:
+            self._in_backward.close_step(inputs)
         state.rates.move_to(self.param_groups, state.counts.steps)
         self._after_step()
+
+    def _begin_in_parts(self) -> tuple[Stepper, OptimizerView]:
+        check_alone(self._fused_state)
+        self._check_may_step()
+        self._stepper.begin(view := self._view())
+        return self._stepper, view
+
+    def _check_may_step(self) -> None:
+        state = self._fused_state
+        if state.raw_weights is not None:
+            what = "step()" if self._in_backward is None else "backward() or step()"
+            raise StepwellError(
+                f"{what} was called inside averaged(), which would undo it on leaving"
+            )
+        refuse_capture()
+        state.rates.check(self.param_groups, state.counts.steps, positive=self._divides_by_rate)
+
+    def _check_between_steps(self, what: str) -> None:
+        if self._in_backward is not None and self._in_backward.is_half_made:
+            raise StepwellError(
+                f"{what} is refused in the middle of a step: with step_in_backward(), backward() "
+                "has updated some weights, and step() has not followed. Call step() first. If "
+                "backward() failed, load the last checkpoint instead."
+            )
 
     def _view(self) -> OptimizerView:
         rule = UpdateRule(
@@ -321,6 +413,13 @@ class FusedOptimizer(Optimizer):
         if group.get("grad_multiplier") is not None:
             number("grad_multiplier", group["grad_multiplier"])
         self.check_settings(group)
+        quantises = self._fused_state.options.state_dtype is torch.int8
+        if quantises and (reason := self._objection_to_8_bits(group)):
+            raise eight_bits_refused(type(self).__name__, reason)
+
+    def _objection_to_8_bits(self, group: Group) -> str | None:
+        """Why the rule cannot bear `state_dtype=torch.int8`, if it cannot."""
+        return None
 
     def _check_new_group(self, group: Group) -> None:
         self._check_group(group)

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
+from stepwell.kernels.blockwise import row_width
 from stepwell.kernels.cuda.abi import DeviceScalar, DeviceScalars
 from stepwell.kernels.cuda.plan import DevicePlan, fits_one_device
 from stepwell.kernels.job import Control, Executor, Job
@@ -24,7 +25,7 @@ from stepwell.optim import _tensors
 from stepwell.optim._extras import AVERAGE
 from stepwell.optim._gradient import GradientReader, Kind, Noise, Prepared, Reach
 from stepwell.optim._operands import PersistentOperands
-from stepwell.optim._scratch import Scratch
+from stepwell.optim._scratch import Memory, Scratch
 from stepwell.optim._state import Gradients
 from stepwell.optim._trace import GRADIENT, STEP_NUMBERS, TracedStep
 from stepwell.optim._tracer import Tracer
@@ -51,9 +52,11 @@ class BoundPlan:
         gradients: Gradients,
         numbers: Mapping[str, Any],
         previous: BoundPlan | None,
+        memory: Memory,
     ) -> None:
         """`numbers` is as from `step_numbers`, and the caller updates it before each step."""
-        members = self._members = list(members_of(view.groups))
+        everyone = list(members_of(view.groups))
+        members = self._members = everyone if view.subset is None else view.subset.members
         params = self._params = [member.param for member in members]
         self._step_numbers = numbers
         self._reaches: dict[int, Reach] = {}  # of sparse gradients, as the rule's trace has them
@@ -61,7 +64,7 @@ class BoundPlan:
         self._kinds: dict[int, Kind] = {index: sample.kind for index, sample in samples.items()}
 
         tracer = Tracer(view, numbers)
-        traces = {i: tracer.trace(members[i], by_rows=k.by_rows) for i, k in self._kinds.items()}
+        traces = {index: tracer.trace(members[index], kind) for index, kind in self._kinds.items()}
         self._persistent = persistent = PersistentOperands(view, members, traces)
         buffers = persistent.buffer_positions
         for_buffers = [tracer.trace_buffer_average()] if buffers else []
@@ -91,13 +94,14 @@ class BoundPlan:
                 _tensors.shard_groups(params[index]),
                 _tensors.shard_dims(params[index]),
                 tuple(_tensors.unwrap(params[index]).shape),
+                row_width(_tensors.unwrap(params[index])),
             )
         for index, positions in enumerate(buffers, len(params)):
             gate, (traced,) = persistent.count + index, for_buffers
             stand_ins[gate], positions = operands[positions[AVERAGE]], {**positions, GRADIENT: gate}
             jobs[index] = Job(traced.program, positions, gate, settings_rows[traced])
-        scratch = Scratch(first=len(operands))
-        jobs = scratch.added_to(jobs, members, view.state.replicas)
+        scratch = Scratch(len(operands), memory)
+        jobs = scratch.added_to(jobs, members, everyone, view.state.replicas)
         for each in (self._last_operands, operands, stand_ins):
             each += scratch.tensors
         self.meets_ranks = any(job.meets_ranks for job in jobs.values())
@@ -202,7 +206,7 @@ class BoundPlan:
             unscale = self._step_numbers["unscale"] or 1
             if (scale := self._step_numbers["device_scale"]) is not None:
                 unscale = scale.double().reciprocal()
-            key = options.seed, view.state.counts.steps, index
+            key = options.seed, view.state.counts.steps, self._members[index].index
             noise = Noise(options.gradient_noise / unscale, key)
         reach = Reach.ALL if gradient.layout == torch.strided else self._reach(view, index)
         return self._readers[index].prepare(gradient, reach=reach, noise=noise)

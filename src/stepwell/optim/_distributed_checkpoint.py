@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from stepwell.optim._extras import AVERAGE, EXTRAS
+from stepwell.optim._master_weights import kept_bytes
 from stepwell.optim._operands import prepare_slots
 from stepwell.optim._tracer import Tracer
 from stepwell.optim._view import OptimizerView, members_of, parameters_in
@@ -33,20 +34,23 @@ def create_state(view: OptimizerView) -> None:
 
 
 def fold(
-    view: OptimizerView, saved: dict[str, Any], part: dict[str, Any], tables: list[str]
+    view: OptimizerView, saved: dict[str, Any], part: dict[str, Any], tables: Mapping[str, str]
 ) -> None:
     """Put our own part's `tables` among the parameters' state, and the rest in the groups."""
     numbers = [number for group in saved["param_groups"] for number in group["params"]]
     trained = {
         n: p for n, p in zip(numbers, parameters_in(view.groups), strict=True) if p.requires_grad
     }
-    if view.state.options.ema_decay is not None:
-        # Only what a new optimizer's state dict has room for is read from a checkpoint.
-        for number, param in trained.items():
-            if AVERAGE not in view.state.extras.get(param, {}):
-                part["averages"][number] = EXTRAS[AVERAGE].create(param, param)
+    # Only what a new optimizer's state dict has room for is read from a checkpoint.
+    options = view.state.options
+    for number, param in trained.items():
+        if options.ema_decay is not None and number not in part[tables[AVERAGE]]:
+            part[tables[AVERAGE]][number] = EXTRAS[AVERAGE].create(param, param)
+        for key in kept_bytes(options) if param.dtype is torch.bfloat16 else ():
+            if number not in part[tables[key]]:
+                part[tables[key]][number] = EXTRAS[key].create(param, 0)
     for name, entry in part.items():
-        if name not in tables:
+        if name not in tables.values():
             for group in saved["param_groups"]:
                 group[_PREFIX + name] = entry
             continue
@@ -56,12 +60,14 @@ def fold(
         saved["state"] = {number: {} for number in trained} | saved["state"]
 
 
-def unfold(saved: dict[str, Any], tables: list[str]) -> tuple[dict[str, Any], dict[str, Any]]:
+def unfold(
+    saved: dict[str, Any], tables: Mapping[str, str]
+) -> tuple[dict[str, Any], dict[str, Any]]:
     """Undo `fold`: torch's part of the state dict, and ours, which is empty if there is none."""
     part = _ours(saved["param_groups"][0]) if saved["param_groups"] else {}
     if not part:
         return saved, {}
-    for table in tables:
+    for table in tables.values():
         key = _PREFIX + table
         part[table] = {n: state[key] for n, state in saved["state"].items() if key in state}
     states = {number: _torchs(state) for number, state in saved["state"].items()}

@@ -1,4 +1,4 @@
-"""The tensors that options add to a parameter: its average, its mask and its last update."""
+"""The tensors that options add to a parameter: its average, mask, last update and low bytes."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from stepwell._compat.dtensor import is_distributed
+from stepwell.kernels.split import BYTE_DTYPES
 from stepwell.optim._slots import SlotSpec
 from stepwell.optim._tensors import check_memory
 
@@ -15,7 +16,24 @@ from stepwell.optim._tensors import check_memory
 AVERAGE = "<average>"
 MASK = "<mask>"
 LAST_UPDATE = "<last update>"
+LOW_BYTES = ("<third byte>", "<fourth byte>")  # of a bfloat16 weight: see `kernels.split`
+
+
+class ByteSpec(SlotSpec):
+    """Whole numbers of its `dtype`, whatever the parameter's is."""
+
+    def dtype_for(self, param: Tensor) -> torch.dtype:
+        assert self.dtype is not None
+        return self.dtype
+
+    def load(self, param: Tensor, saved: Any, what: str) -> Tensor:
+        if isinstance(saved, Tensor) and saved.dtype != self.dtype:
+            raise ValueError(f"{what} has dtype {saved.dtype}, but must have {self.dtype}")
+        return super().load(param, saved, what)
+
+
 EXTRAS = {name: SlotSpec(name) for name in (AVERAGE, MASK, LAST_UPDATE)}
+EXTRAS |= {name: ByteSpec(name, dtype) for name, dtype in zip(LOW_BYTES, BYTE_DTYPES, strict=True)}
 
 
 def checked_mask(mask: Any, param: Tensor, name: str) -> Tensor:

@@ -10,6 +10,7 @@ from stepwell.kernels.settings import Settings
 from stepwell.kernels.values import Value
 from stepwell.optim._drop_in import penalised_gradient
 from stepwell.optim._options import Options
+from stepwell.optim._quantised_slots import FROM_SLOTS_ALONE
 from stepwell.optim._rates import Group, Rate
 from stepwell.optim._regularised import Regularised, shrunk
 from stepwell.optim._slots import SlotSpec
@@ -81,3 +82,6 @@ class Ftrl(Regularised):
         number("l2_shrinkage", group["l2_shrinkage"], at_least=0)
         number("beta", group["beta"], at_least=0)
         flag("warm_start", group["warm_start"])
+
+    def _objection_to_8_bits(self, group: Group) -> str | None:
+        return FROM_SLOTS_ALONE

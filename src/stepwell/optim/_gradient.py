@@ -27,6 +27,7 @@ class Kind(NamedTuple):
     dtype: torch.dtype
     plain: bool
     by_rows: bool
+    dims: int  # of the values, if it goes by rows
 
 
 class Prepared(NamedTuple):
@@ -35,7 +36,8 @@ class Prepared(NamedTuple):
 
     @property
     def kind(self) -> Kind:
-        return Kind(self.values.dtype, layout.is_plain(self.values), self.rows is not None)
+        values, by_rows = self.values, self.rows is not None
+        return Kind(values.dtype, layout.is_plain(values), by_rows, values.dim() * by_rows)
 
 
 class Reach(enum.Enum):
@@ -65,9 +67,8 @@ class GradientReader:
         """Something of the right kind to plan with, in a step without a gradient."""
         weight = unwrap(self._param)
         if last is not None and last.by_rows:
-            return Prepared(
-                weight.new_empty(0, dtype=last.dtype), weight.new_empty(0, dtype=torch.int64)
-            )
+            values = weight.new_empty([0] * last.dims, dtype=last.dtype)
+            return Prepared(values, weight.new_empty(0, dtype=torch.int64))
         return Prepared(weight)
 
     def prepare(self, gradient: Any, *, reach: Reach, noise: Noise | None) -> Prepared:

@@ -5,7 +5,7 @@ Nothing outside `optim` reads a `FusedOptimizer`'s private attributes.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, overload
 
 from torch import Tensor
@@ -16,11 +16,13 @@ from stepwell.optim._base import FusedOptimizer
 from stepwell.optim._counts import Counts
 from stepwell.optim._extras import AVERAGE, EXTRAS, LAST_UPDATE, checked_mask
 from stepwell.optim._gradient import GradientReader, Noise, Reach
+from stepwell.optim._master_weights import full_precision
 from stepwell.optim._options import FusedOptions, Options
+from stepwell.optim._quantised_slots import dequantised_state
 from stepwell.optim._rates import Group
 from stepwell.optim._slots import SlotSpec
 from stepwell.optim._state import Gradients, OptimizerState, StepInputs
-from stepwell.optim._state_dict import BUFFERS, KEY
+from stepwell.optim._state_dict import BUFFERS, BYTE_TABLES, KEY
 from stepwell.optim._tensors import unwrap
 from stepwell.optim._trace import STEP
 from stepwell.optim._tracer import Tracer
@@ -29,6 +31,7 @@ from stepwell.optim._view import members_of, parameters_in
 __all__ = [
     "AVERAGE",
     "BUFFERS",
+    "BYTE_TABLES",
     "EXTRAS",
     "KEY",
     "LAST_UPDATE",
@@ -49,6 +52,8 @@ __all__ = [
     "checked_mask",
     "forget_parameters",
     "forget_plan",
+    "full_precision",
+    "is_half_made",
     "live_statistics",
     "members_of",
     "option_of",
@@ -56,7 +61,9 @@ __all__ = [
     "raw_weights_of",
     "set_replicas",
     "skip_step",
+    "slots_of",
     "state_of",
+    "steps_in_backward",
     "unwrap",
     "updates_rows_apart",
 ]
@@ -143,5 +150,22 @@ def updates_rows_apart(optimizer: FusedOptimizer, index: int) -> bool:
 
 def backends_of(optimizer: FusedOptimizer) -> set[str]:
     """The names of the back ends that ran the optimizer's last step."""
-    plan = optimizer._stepper.plan
-    return set() if plan is None else plan.executor.backends
+    stepper = optimizer._stepper
+    plans = stepper.parts.values() if stepper.plan is None else [stepper.plan]
+    return {backend for plan in plans for backend in plan.executor.backends}
+
+
+def steps_in_backward(optimizer: object) -> bool:
+    """Whether the optimizer updates weights during the backward pass."""
+    return isinstance(optimizer, FusedOptimizer) and optimizer._in_backward is not None
+
+
+def is_half_made(optimizer: object) -> bool:
+    """Whether a backward pass has begun a step that `step()` has not closed."""
+    in_backward = optimizer._in_backward if isinstance(optimizer, FusedOptimizer) else None
+    return in_backward is not None and in_backward.is_half_made
+
+
+def slots_of(optimizer: Optimizer, param: Tensor) -> Mapping[str, Any]:
+    """A parameter's entries in `optimizer.state`, with decoded copies of any 8-bit slots."""
+    return dequantised_state(param, optimizer.state.get(param, {}), "a parameter")

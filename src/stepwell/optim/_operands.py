@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from operator import is_, itemgetter
@@ -10,9 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stepwell.kernels.blockwise import scales_name
 from stepwell.kernels.values import SIZES
 from stepwell.optim import _tensors
 from stepwell.optim._extras import AVERAGE, EXTRAS
+from stepwell.optim._quantised_slots import codes_name, dequantised_state, quantised_names
 from stepwell.optim._slots import counter_device, new_rng_offset
 from stepwell.optim._trace import GRADIENT, RNG_OFFSET, WEIGHT, TracedStep
 from stepwell.optim._view import Member, OptimizerView
@@ -25,29 +28,29 @@ class PersistentOperands:
         self, view: OptimizerView, members: Sequence[Member], traces: Mapping[int, TracedStep]
     ) -> None:
         """Make what `traces` need. They, and `positions`, go by an index in `members`."""
-        homes = {
-            index: _prepared(view, index, members[index], traced)
-            for index, traced in traces.items()
-        }
+        homes = {index: _prepared(view, members[index], traced) for index, traced in traces.items()}
         params = self._params = [member.param for member in members]
         self._structure = _structure(view, params)
         self.wrapped = any(map(_tensors.is_wrapped, params))
         self.positions = {index: {WEIGHT: index} for index in traces}
         self.count = len(params)
 
-        owners: dict[str, list[int]] = defaultdict(list)
+        owners: dict[tuple[str, str], list[int]] = defaultdict(list)
         for index, traced in traces.items():
             for key in traced.program.tensors:
                 if key not in (WEIGHT, GRADIENT, *traced.program.scratch):
-                    owners[key].append(index)
+                    owners[key, codes_name(key) if key in traced.program.quantised else key].append(
+                        index
+                    )
         self._columns: list[tuple[Callable[[Any], Tensor], list[dict[str, Any]]]] = []
-        for key, indices in owners.items():
-            self._columns.append((itemgetter(key), [homes[index][key] for index in indices]))
+        for (key, kept_as), indices in owners.items():
+            self._columns.append((itemgetter(kept_as), [homes[index][key] for index in indices]))
             for index in indices:
                 self.positions[index][key] = self.count
                 self.count += 1
 
-        self._buffers = list(view.state.buffer_averages.buffers.values())
+        with_buffers = view.subset is None or view.subset.with_buffers
+        self._buffers = list(view.state.buffer_averages.buffers.values()) if with_buffers else []
         self.buffer_positions = []  # of those that can be averaged as they are now
         for each in self._buffers:
             if each.conform():
@@ -74,22 +77,25 @@ class PersistentOperands:
 def prepare_slots(view: OptimizerView, member: Member, traced: TracedStep) -> None:
     """Create the slots that a step needs, and make those that exist fit the parameter."""
     param = member.param
+    if not traced.slots:
+        return
+    slots = view.slots[param]
+    if not traced.program.quantised and quantised_names(slots):
+        plain = dequantised_state(param, slots, member.label)
+        slots.clear()
+        slots.update(plain)
     for key, spec in traced.slots.items():
-        slots, what = view.slots[param], f"{key!r} of {member.label}"
-        if slots.get(key) is None:
-            value = view.update_rule.initial_slot(key, param, member.group)
-            slots[key] = spec.create(param, value, what)
-        else:
-            slots[key] = spec.conform(param, slots[key], what)
+        initial = functools.partial(view.update_rule.initial_slot, key, param, member.group)
+        spec.prepare(param, slots, initial, f"{key!r} of {member.label}")
 
 
-def _prepared(
-    view: OptimizerView, index: int, member: Member, traced: TracedStep
-) -> dict[str, dict[str, Any]]:
+def _prepared(view: OptimizerView, member: Member, traced: TracedStep) -> dict[str, dict[str, Any]]:
     """Make all of a parameter's tensors ready, and return the dict in which each is kept."""
     param, state, needed = member.param, view.state, traced.program.tensors
     prepare_slots(view, member, traced)
-    homes = dict.fromkeys(traced.slots, view.slots[param])
+    homes = dict.fromkeys(
+        [*traced.slots, *map(scales_name, traced.program.quantised)], view.slots[param]
+    )
     for key, spec in EXTRAS.items():
         if key in needed:
             extras = homes[key] = state.extras.setdefault(param, {})
@@ -103,7 +109,7 @@ def _prepared(
             size, device = param.numel() if dim is None else param.shape[dim], counter_device(param)
             homes[key] = {key: torch.full((), size, dtype=torch.float64, device=device)}
     if RNG_OFFSET in needed:
-        place = (index,) if state.rng_offsets is None else state.rng_offsets[index]
+        place = (member.index,) if state.rng_offsets is None else state.rng_offsets[member.index]
         homes[RNG_OFFSET] = {RNG_OFFSET: new_rng_offset(param, *place)}
     return homes
 

@@ -24,6 +24,7 @@ class Options(TypedDict, total=False):
     track_updates: bool
     gradient_noise: float | None
     state_dtype: torch.dtype | None
+    master_bits: int | None
     stochastic_rounding: bool
     seed: int
 
@@ -47,17 +48,24 @@ class FusedOptions:
     clip_epsilon: float  # added to the norm that `clip_norm` is divided by
     # As in TensorFlow: one step counter for all parameters, and settings in the weights' precision.
     like_tensorflow: bool
+    master_bits: int | None = None
 
 
 def _state_dtype(name: str, value: object) -> torch.dtype | None:
-    if value is torch.bfloat16:
-        return torch.bfloat16
+    if isinstance(value, torch.dtype) and value in (torch.bfloat16, torch.int8):
+        return value
     if value is torch.float32:  # which is what None gives
         return None
-    message = f"{name} must be torch.bfloat16, torch.float32 or None, got {value!r}"
+    message = f"{name} must be torch.int8, torch.bfloat16, torch.float32 or None, got {value!r}"
     if value is torch.float16:
         message += ". The squares of small gradients would vanish in float16."
     raise (ValueError if isinstance(value, torch.dtype) else TypeError)(message)
+
+
+def _master_bits(name: str, value: object) -> int:
+    if (bits := integer(name, value)) not in (24, 32):
+        raise ValueError(f"{name} must be 24, 32 or None, got {value!r}")
+    return bits
 
 
 # Each option's default, and the check for any other value.
@@ -71,6 +79,7 @@ OPTIONS: dict[str, tuple[object, Callable[[str, Any], object]]] = {
     "track_updates": (False, flag),
     "gradient_noise": (None, partial(number, at_least=0)),
     "state_dtype": (None, _state_dtype),
+    "master_bits": (None, _master_bits),
     "stochastic_rounding": (False, flag),
     "seed": (0, integer),
 }

@@ -73,3 +73,8 @@ class RMSprop(DropIn, torch.optim.RMSprop):
         super().check_settings(group)
         number("alpha", group["alpha"], at_least=0)
         flag("centered", group["centered"])
+
+    def _objection_to_8_bits(self, group: Group) -> str | None:
+        if not group["centered"]:
+            return None
+        return "centered=True subtracts one slot from another, and rounding would swamp the result"

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -22,16 +22,22 @@ from stepwell.optim._whole_matrices import on_one_rank, ranks_sharing
 # products are quickest within its cache, and a GPU's when they are few and large.
 _WAVE_ON_CPU, _WAVE_ELSEWHERE = 1 << 20, 1 << 24
 
+Memory: TypeAlias = dict[torch.device, Tensor]  # bytes that plans share, as they run in turn
+
 
 class Scratch:
     """Its `tensors` are operands, from position `first` on."""
 
-    def __init__(self, first: int) -> None:
-        self._first = first
+    def __init__(self, first: int, memory: Memory) -> None:
+        self._first, self._memory = first, memory
         self.tensors: list[Tensor] = []
 
     def added_to(
-        self, jobs: Mapping[int, Job], members: Sequence[Member], replicas: Any
+        self,
+        jobs: Mapping[int, Job],
+        members: Sequence[Member],
+        everyone: Sequence[Member],
+        replicas: Any,
     ) -> dict[int, Job]:
         """The jobs, which go by an index in `members`, with their scratch tensors and waves."""
         jobs = dict(jobs)
@@ -43,7 +49,7 @@ class Scratch:
         if not any(job.program.calls for job in jobs.values()):
             return jobs
 
-        waves = _waves(jobs, members, replicas)
+        waves = _waves(jobs, members, stack_keys(everyone, replicas))
         sizes = [
             [
                 len(wave) * _bytes(members[wave[0]].param, call)
@@ -55,7 +61,10 @@ class Scratch:
         for wave, parts in zip(waves, sizes, strict=True):
             device = members[wave[0]].param.device
             needed[device] = max(needed[device], sum(map(_aligned, parts)))
-        memory = {d: torch.empty(size, dtype=torch.uint8, device=d) for d, size in needed.items()}
+        memory = self._memory
+        for device, size in needed.items():
+            if device not in memory or len(memory[device]) < size:
+                memory[device] = torch.empty(size, dtype=torch.uint8, device=device)
 
         # The other jobs come last, so that a function's first error finds every weight as it was.
         jobs = {index: job._replace(wave=len(waves)) for index, job in jobs.items()}
@@ -79,24 +88,34 @@ class Scratch:
         return job._replace(operands={**job.operands, name: self._first + len(self.tensors) - 1})
 
 
-def _waves(jobs: Mapping[int, Job], members: Sequence[Member], replicas: Any) -> list[list[int]]:
-    """The jobs whose matrices are stacked together.
+def stack_keys(everyone: Sequence[Member], replicas: Any) -> list[Hashable]:
+    """For each of an optimizer's parameters, a key that those in the same stack of matrices share.
 
     Parameters without a job keep their places, so the stacks, which may decide a product's bits,
     do not depend on which parameters had a gradient before the run was resumed.
     """
     seen: Counter[Any] = Counter()
-    waves: dict[tuple[Any, int, int, Program], list[int]] = defaultdict(list)
-    for index, (param, group, _, _) in enumerate(members):
+    keys: list[Hashable] = []
+    for param, group, *_ in everyone:
         local = unwrap(param)
         spread: Any = param
         placed = (spread.device_mesh, spread.placements) if is_distributed(param) else None
         form = id(group), param.shape, _strides(local), param.dtype, param.device, placed
-        if index in jobs and (job := jobs[index]).program.calls:
-            room = _WAVE_ON_CPU if param.device.type == "cpu" else _WAVE_ELSEWHERE
-            capacity = max(1, room // max(1, param.numel())) * ranks_sharing(param, replicas)
-            waves[form, seen[form] // capacity, job.settings, job.program].append(index)
+        room = _WAVE_ON_CPU if param.device.type == "cpu" else _WAVE_ELSEWHERE
+        capacity = max(1, room // max(1, param.numel())) * ranks_sharing(param, replicas)
+        keys.append((form, seen[form] // capacity))
         seen[form] += 1
+    return keys
+
+
+def _waves(
+    jobs: Mapping[int, Job], members: Sequence[Member], keys: Sequence[Hashable]
+) -> list[list[int]]:
+    """The jobs whose matrices are stacked together."""
+    waves: dict[tuple[Hashable, int, Program], list[int]] = defaultdict(list)
+    for index, job in jobs.items():
+        if job.program.calls:
+            waves[keys[members[index].index], job.settings, job.program].append(index)
     return list(waves.values())
 
 

@@ -11,6 +11,7 @@ from stepwell.kernels.settings import Settings
 from stepwell.kernels.values import Value, where
 from stepwell.optim._drop_in import Convention, DropIn, penalised_gradient
 from stepwell.optim._options import Options
+from stepwell.optim._quantised_slots import codes_name
 from stepwell.optim._rates import Group, Rate
 from stepwell.optim._trace import Slots
 
@@ -61,7 +62,8 @@ class SGD(DropIn, torch.optim.SGD):
 
     def initial_slot(self, name: str, param: Tensor, group: Group) -> float:
         # torch keeps no counter for SGD: there, a buffer is the sign of an earlier step.
-        return float(name == "step" and self.state[param].get("momentum_buffer") is not None)
+        buffers = map(self.state[param].get, ("momentum_buffer", codes_name("momentum_buffer")))
+        return float(name == "step" and any(each is not None for each in buffers))
 
     def _moves_all_rows(self, group: Group) -> bool:
         # torch's momentum carries every row on. With weight decay it refuses sparse gradients.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -55,6 +56,15 @@ class SlotSpec:
         if fits and self._is_laid_out_for(unwrap(param), unwrap(slot)):
             return slot  # type: ignore[no-any-return]
         return self.load(param, slot, what)
+
+    def prepare(
+        self, param: Tensor, slots: dict[str, Any], initial: Callable[[], Any], what: str
+    ) -> None:
+        """Create the slot in a parameter's state, or make the one that is there conform."""
+        if slots.get(self.name) is None:
+            slots[self.name] = self.create(param, initial(), what)
+        else:
+            slots[self.name] = self.conform(param, slots[self.name], what)
 
     def _is_laid_out_for(self, weight: Tensor, slot: Tensor) -> bool:
         in_step = layout.same_order(slot, weight) or not layout.is_dense(weight)

@@ -14,9 +14,22 @@ from torch import Tensor
 from stepwell._arguments import integer
 from stepwell._compat import distributed_state_dict
 from stepwell._compat.tensors import cpu_multiplies_bfloat16
+from stepwell.kernels.blockwise import scales_name
 from stepwell.optim import _distributed_checkpoint
 from stepwell.optim._counts import Counts
-from stepwell.optim._extras import AVERAGE, EXTRAS, LAST_UPDATE, MASK
+from stepwell.optim._extras import AVERAGE, EXTRAS, LAST_UPDATE, LOW_BYTES, MASK
+from stepwell.optim._master_weights import kept_bytes
+from stepwell.optim._options import FusedOptions
+from stepwell.optim._quantised_slots import (
+    QuantisedSlotSpec,
+    can_quantise,
+    codes_name,
+    dequantised,
+    dequantised_state,
+    is_quantised,
+    quantised_names,
+    unquantised,
+)
 from stepwell.optim._rates import Group
 from stepwell.optim._slots import CounterSpec, SlotSpec
 from stepwell.optim._state import OptimizerState
@@ -25,24 +38,47 @@ from stepwell.optim._tracer import Tracer
 from stepwell.optim._view import Member, OptimizerView, members_of
 
 KEY = "stepwell"  # torch's loader ignores top-level keys that it does not know
-VERSION = 1
+# Version 2 added 8-bit slots and low bits. A state with neither is still written as version 1.
+VERSION = 2
 BUFFERS = "buffer_averages"  # in our part, if there are any
 _CPU_BFLOAT16 = "cpu_bfloat16"  # likewise
-_SAVED_NAMES = {AVERAGE: "averages", MASK: "masks", LAST_UPDATE: "last_updates"}
-TABLES = list(_SAVED_NAMES.values())  # the entries of our part that go by parameter
+BYTE_TABLES = ("third_bytes", "fourth_bytes")  # in our part, as many as `master_bits` asks for
+_UNQUANTISED = "unquantised"  # in our part, if a sparse gradient has kept any slots out of 8 bits
+_ALWAYS_SAVED = {AVERAGE: "averages", MASK: "masks", LAST_UPDATE: "last_updates"}
+# The entries of our part that go by parameter, by their keys among the extras.
+TABLES = _ALWAYS_SAVED | dict(zip(LOW_BYTES, BYTE_TABLES, strict=True))
 
 
 def own_part(view: OptimizerView, groups: list[Group]) -> dict[str, Any]:
     """What torch's optimizers do not have, with parameters numbered as in `groups`."""
-    part: dict[str, Any] = {"version": VERSION, **dataclasses.asdict(view.state.counts)}
-    extras = {n: view.state.extras.get(m.param, {}) for n, m in _numbered(view, groups).items()}
-    for key, saved_name in _SAVED_NAMES.items():
-        part[saved_name] = {n: found[key] for n, found in extras.items() if key in found}
+    options, members = view.state.options, _numbered(view, groups)
+    quantises, splits = options.state_dtype is torch.int8, options.master_bits is not None
+    version = VERSION if quantises or splits else 1
+    part: dict[str, Any] = {"version": version, **dataclasses.asdict(view.state.counts)}
+    extras = {n: view.state.extras.get(member.param, {}) for n, member in members.items()}
+    for key in (*_ALWAYS_SAVED, *kept_bytes(options)):
+        part[TABLES[key]] = {n: found[key] for n, found in extras.items() if key in found}
+    if quantises and (wide := [n for n, m in members.items() if _stays_wide(view, m.param)]):
+        part[_UNQUANTISED] = wide
     if buffers := view.state.buffer_averages.state_dict():
         part[BUFFERS] = buffers
     if view.state.cpu_bfloat16 is not None:
         part[_CPU_BFLOAT16] = view.state.cpu_bfloat16
     return part
+
+
+def in_float32(view: OptimizerView, saved: dict[str, Any]) -> dict[str, Any]:
+    """Our state dict with each 8-bit slot as numbers, and without what torch has no place for."""
+    state = dict(saved["state"])
+    for number, member in _numbered(view, saved["param_groups"]).items():
+        if number in state:
+            state[number] = dequantised_state(member.param, state[number], member.label)
+    return {"state": state, "param_groups": saved["param_groups"]}
+
+
+def _stays_wide(view: OptimizerView, param: Tensor) -> bool:
+    slots = view.slots.get(param, {})
+    return can_quantise(param) and not is_quantised(param, slots, None)
 
 
 class Loader:
@@ -68,16 +104,16 @@ class Loader:
         self._members = _numbered(view, groups)
         self._slots: dict[Any, Any] = {}
         self._others = {}  # what a wrapper keeps in `optimizer.state` under keys of its own
-        state, tracer = view.state, Tracer(view)
+        # The saved state decides the slots' form, and not the one that it is to replace.
+        state, tracer = view.state, Tracer(view._replace(slots={}))
         for number, entries in saved["state"].items():
             if (member := self._members.get(number)) is None:
                 self._others[number] = copy.deepcopy(entries)
                 continue
             specs = tracer.trace(member).slots if entries else {}
-            self._slots[member.param] = {
-                key: _copy(member, key, value, specs.get(key) or _spec(member, key, value, state))
-                for key, value in entries.items()
-            }
+            if number in part.get(_UNQUANTISED, ()):
+                specs = {key: unquantised(spec) for key, spec in specs.items()}
+            self._slots[member.param] = _loaded_slots(member, entries, specs, state)
 
         self._extras, self._counts = state.extras, state.counts
         self._buffer_averages, self._cpu_bfloat16 = state.buffer_averages, state.cpu_bfloat16
@@ -98,13 +134,13 @@ class Loader:
         view.state.rates.move_to(view.groups, self._counts.steps)
 
     def _take_own_part(self, state: OptimizerState, part: Mapping[str, Any]) -> None:
-        if part.get("version") != VERSION:
+        if part.get("version") not in range(1, VERSION + 1):
             raise ValueError(
                 f"The optimizer's state has format version {part.get('version')!r}, and this "
-                f"stepwell reads version {VERSION}. Upgrade stepwell."
+                f"stepwell reads up to version {VERSION}. Upgrade stepwell."
             )
         fields = dataclasses.fields(Counts)
-        names = [*(field.name for field in fields), *_SAVED_NAMES.values()]
+        names = [*(field.name for field in fields), *_ALWAYS_SAVED.values()]
         if missing := [name for name in names if name not in part]:
             raise ValueError(
                 f"The saved state is incomplete: its {KEY!r} lacks {', '.join(missing)}"
@@ -124,14 +160,9 @@ class Loader:
                 )
         # A mask that the saved state says nothing about stays, as options do.
         self._extras = {p: {MASK: e[MASK]} for p, e in state.extras.items() if MASK in e}
-        for key, saved_name in _SAVED_NAMES.items():
-            if key == AVERAGE and part[saved_name] and state.options.ema_decay is None:
-                warnings.warn(
-                    "The saved weight averages are not loaded: this optimizer has no ema_decay.",
-                    stacklevel=2,
-                )
-                continue
-            for number, value in part[saved_name].items():
+        for key in _tables_to_load(state.options, part):
+            saved_name = TABLES[key]
+            for number, value in part.get(saved_name, {}).items():
                 member = self._members[number]
                 copied = _copy(member, saved_name, value, EXTRAS[key])
                 self._extras.setdefault(member.param, {})[key] = copied
@@ -162,13 +193,44 @@ class Loader:
         return merged
 
 
+def _tables_to_load(options: FusedOptions, part: Mapping[str, Any]) -> list[str]:
+    """The keys of the extras that these options have a use for. It warns of what is lost."""
+    for key, what, option in [
+        (AVERAGE, "weight averages", "ema_decay"),
+        (LOW_BYTES[0], "low bits of the weights", "master_bits"),
+    ]:
+        if part.get(TABLES[key]) and getattr(options, option) is None:
+            warnings.warn(
+                f"The saved {what} are not loaded: this optimizer has no {option}.", stacklevel=2
+            )
+    return [*[AVERAGE] * (options.ema_decay is not None), MASK, LAST_UPDATE, *kept_bytes(options)]
+
+
+def _loaded_slots(
+    member: Member, saved: Mapping[str, Any], specs: Mapping[str, SlotSpec], state: OptimizerState
+) -> dict[str, Any]:
+    """A copy of one parameter's state, converted one slot at a time to the forms in `specs`."""
+    param, slots, coded = member.param, {}, quantised_names(saved)
+    parts = {key for name in coded for key in (codes_name(name), scales_name(name))}
+    for key in dict.fromkeys([*(key for key in saved if key not in parts), *coded]):
+        spec, value, what = specs.get(key), saved.get(key), f"The saved {key!r} of {member.label}"
+        if isinstance(spec, QuantisedSlotSpec) and (key in coded or isinstance(value, Tensor)):
+            slots.update(spec.loaded(param, saved, what))
+            continue
+        if value is None and key in coded:
+            value = dequantised(param, saved, key, what)
+        slots[key] = _copy(member, key, value, spec or _spec(member, key, value, state))
+    return slots
+
+
 def _spec(member: Member, key: str, value: Any, state: OptimizerState) -> SlotSpec | None:
     """How to load what the rule does not use now. None is for what cannot be a slot."""
     if key == STEP:
         return CounterSpec(key)
     is_slot = isinstance(value, Tensor) and value.shape == member.param.shape
     is_real_or_complex = is_slot and (value.is_floating_point() or value.is_complex())
-    return SlotSpec(key, state.options.state_dtype) if is_real_or_complex else None
+    dtype = torch.bfloat16 if state.options.state_dtype is torch.bfloat16 else None
+    return SlotSpec(key, dtype) if is_real_or_complex else None
 
 
 def _copy(member: Member, key: str, value: Any, spec: SlotSpec | None) -> Any:
@@ -183,6 +245,7 @@ def _warn_of_losses(state: OptimizerState, *, counted: bool) -> None:
     """Flattened, a distributed checkpoint gives back only the keys that torch's optimizers have."""
     needed = {
         "the weight average": state.options.ema_decay is not None,
+        "the weights' low bits": state.options.master_bits is not None,
         "the schedule's position": state.rates.has_schedule and not counted,
     }
     lost = [name for name, is_needed in needed.items() if is_needed]

@@ -13,9 +13,12 @@ from stepwell.kernels.cuda.runtime import Unusable
 from stepwell.kernels.job import Control
 from stepwell.optim._bound_plan import BoundPlan
 from stepwell.optim._counts import DeviceCounts
-from stepwell.optim._state import OptimizerState, StepInputs
+from stepwell.optim._scratch import Memory
+from stepwell.optim._state import Gradients, OptimizerState, StepInputs
 from stepwell.optim._trace import step_numbers
-from stepwell.optim._view import OptimizerView
+from stepwell.optim._view import OptimizerView, Subset
+
+_PLANS_PER_PARAMETER = 2
 
 
 class Stepper:
@@ -28,11 +31,15 @@ class Stepper:
         self._meets_ranks = False  # whether the last plan had parameters that other ranks share
         self.plan: BoundPlan | None = None
         self.device: torch.device | None = None  # set while one GPU runs the whole step
+        # The plans of a step that is made in parts, by their parameters. The last used is last.
+        self.parts: dict[tuple[Any, ...], BoundPlan] = {}
+        self._memory: Memory = {}
 
     def forget(self) -> None:
         """Have the next step make a new plan."""
         with self._lock:
             self.plan = None
+            self.parts.clear()
 
     def step(self, view: OptimizerView, params: list[Tensor], inputs: StepInputs) -> None:
         """Update `params`, which are all of the optimizer's, in order."""
@@ -51,6 +58,27 @@ class Stepper:
                     plan, operands = self._fit(view, params, inputs)
                 norm = plan.run(operands, control)
             _count(state, control, norm)
+
+    def begin(self, view: OptimizerView) -> None:
+        """Begin a step in parts, which takes no global norm and is never skipped."""
+        self._check_changed_settings(view)
+        self._control = self._prepare(view.state, StepInputs(()), None)
+
+    def update(self, view: OptimizerView, subset: Subset, gradients: Gradients) -> None:
+        """Make one part of the step that was begun."""
+        params = [member.param for member in subset.members]
+        key = (subset.with_buffers, *(member.index for member in subset.members))
+        with self._lock:
+            last = self.parts.pop(key, None)
+            plan, operands = self._fitted(last, view.narrowed(subset), params, gradients)
+            self.parts[key] = plan
+            # Where gradients come in another order each time, old plans would pile up.
+            if len(self.parts) > _PLANS_PER_PARAMETER * len(view.slots) + 1:
+                del self.parts[next(iter(self.parts))]
+            plan.run(operands, self._control)
+
+    def end(self, state: OptimizerState) -> None:
+        _count(state, self._control, None)
 
     def _prepare(
         self, state: OptimizerState, inputs: StepInputs, device: torch.device | None
@@ -82,15 +110,24 @@ class Stepper:
         self, view: OptimizerView, params: list[Tensor], inputs: StepInputs
     ) -> tuple[BoundPlan, list[Any]]:
         """A plan that fits the tensors as they are now, and its operands."""
-        plan, gradients = self.plan, inputs.gradients
+        plan, operands = self._fitted(self.plan, view, params, inputs.gradients)
+        self.plan, self.device, self._meets_ranks = plan, plan.device, plan.meets_ranks
+        return plan, operands
+
+    def _fitted(
+        self,
+        plan: BoundPlan | None,
+        view: OptimizerView,
+        params: list[Tensor],
+        gradients: Gradients,
+    ) -> tuple[BoundPlan, list[Any]]:
         if plan is None or (operands := plan.operands(view, params, gradients)) is None:
             # State made in inference mode could not be written to outside it.
             with torch.inference_mode(False), torch.no_grad():
                 try:
-                    plan = BoundPlan(view, gradients, self._numbers, self.plan)
+                    plan = BoundPlan(view, gradients, self._numbers, plan, self._memory)
                 except Unusable:
-                    plan = BoundPlan(view, gradients, self._numbers, self.plan)
-            self.plan, self.device, self._meets_ranks = plan, plan.device, plan.meets_ranks
+                    plan = BoundPlan(view, gradients, self._numbers, plan, self._memory)
             operands = plan.operands(view, params, gradients)
             assert operands is not None
         return plan, operands

@@ -14,7 +14,8 @@ from stepwell.kernels.extent import Extent
 from stepwell.kernels.program import Program, Sweep
 from stepwell.kernels.settings import Reads, Settings, Source
 from stepwell.kernels.values import Value, maximum, minimum, where
-from stepwell.optim._extras import AVERAGE, LAST_UPDATE, MASK
+from stepwell.optim._extras import AVERAGE, LAST_UPDATE, LOW_BYTES, MASK
+from stepwell.optim._quantised_slots import FROM_SLOTS_ALONE, QuantisedSlotSpec, eight_bits_refused
 from stepwell.optim._slots import CounterSpec, SlotSpec
 from stepwell.optim._small_slots import SmallSlotSpec
 
@@ -26,6 +27,8 @@ STEP = "step"
 
 # A trace's sources of settings: the parameter's group, the options, and `step_numbers`.
 GROUP, OPTIONS, STEP_NUMBERS = range(3)
+# The draws of random bits for 8-bit slots and for 24-bit weights. Half precision counts from 0.
+_CODES_DRAW, _LOW_BYTE_DRAW = 1 << 16, (1 << 16) + 1
 # The order in which slots are stored, since each may be made from the old values of smaller ones.
 _LARGEST_FIRST = (Extent.ELEMENT, Extent.ROW, Extent.COLUMN, Extent.MATRIX, Extent.TENSOR)
 
@@ -77,8 +80,14 @@ class Weight(Value):
 
     __slots__ = ("_form", "was_asked")
 
-    def __init__(self, form: Form) -> None:
-        super().__init__("tensor", data=WEIGHT)
+    def __init__(self, form: Form, low_bytes: int) -> None:
+        high, low, last = map(values.tensor, (WEIGHT, *LOW_BYTES))
+        if low_bytes == 2:
+            super().__init__("joined", high, low * 256 + last, data=(WEIGHT, 0))
+        elif low_bytes:
+            super().__init__("joined", high, low, data=(WEIGHT, 8))
+        else:
+            super().__init__("tensor", data=WEIGHT)
         self._form, self.was_asked = form, False
 
     @property
@@ -108,6 +117,8 @@ class Variant(NamedTuple):
     masked: bool
     in_float32: bool  # TensorFlow rounds its settings to the weights' precision
     overrides: tuple[tuple[str, object], ...]
+    quantised: bool
+    low_bytes: int  # how many the optimizer adds to the weight's own
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -126,7 +137,7 @@ def trace(
     reads = Reads(sources, in_float32=[GROUP] if variant.in_float32 else [])
     settings = Settings(reads, GROUP, dict(variant.overrides))
     option, now = Settings(reads, OPTIONS), Settings(reads, STEP_NUMBERS)
-    weight = Weight(form)
+    weight = Weight(form, variant.low_bytes)
     gradient, norm = _prepared_gradient(settings, option, now)
 
     slots = Slots(values.counter(STEP) + 1 if now.step is None else now.step)
@@ -137,17 +148,21 @@ def trace(
     counts = always_counts or STEP in slots._read
     specs: dict[str, SlotSpec] = {STEP: CounterSpec(STEP)} if counts else {}
     by_extent: dict[Extent, dict[str, Value]] = {extent: {} for extent in _LARGEST_FIRST}
+    spec = QuantisedSlotSpec if variant.quantised else SlotSpec
+    dtype = torch.bfloat16 if sources[OPTIONS]["state_dtype"] is torch.bfloat16 else None
     for name, extent in extents.items():
         by_extent[extent][name] = assigned[name]
         specs[name] = (
-            SlotSpec(name, sources[OPTIONS]["state_dtype"])
-            if extent == Extent.ELEMENT
-            else SmallSlotSpec(name, extent=extent)
+            spec(name, dtype) if extent == Extent.ELEMENT else SmallSlotSpec(name, extent=extent)
         )
     stores, numbers = by_extent.pop(Extent.ELEMENT), by_extent.pop(Extent.TENSOR)
 
-    narrow = sorted(stores) if option.state_dtype is not None else []
-    sweeps = [Sweep(stores)]
+    narrow = sorted(stores) if dtype is not None else []
+    quantised = tuple(stores) if variant.quantised else ()
+    if quantised:
+        _check_keeps_weight(result, weight, stores)
+    key = _random_key(option, now, values.counter(RNG_OFFSET), _CODES_DRAW) if quantised else None
+    sweeps = [Sweep(stores, key=key)]
     if variant.masked or option.track_updates or option.update_clip_norm is not None:
         update = _limited(_change(result, weight), option, masked=variant.masked)
         result = weight + update
@@ -155,8 +170,11 @@ def trace(
             stores[LAST_UPDATE] = update
             if variant.by_rows:
                 sweeps.insert(0, Sweep({LAST_UPDATE: values.as_value(0)}))
-    stores[WEIGHT] = result
-    narrow += [WEIGHT] if option.stochastic_rounding else []
+    if variant.low_bytes:
+        stores |= _split(result, variant.low_bytes, option, now)
+    else:
+        stores[WEIGHT] = result
+        narrow += [WEIGHT] if option.stochastic_rounding else []
     _round_at_random(stores, narrow, option, now)
 
     if option.ema_decay is not None:
@@ -164,11 +182,13 @@ def trace(
         if variant.by_rows:  # the average covers every row
             sweeps.append(Sweep(average_alone))
         else:
-            stores[AVERAGE] = _average(values.as_stored(stores[WEIGHT], WEIGHT), option, now)
+            new = result if variant.low_bytes else values.as_stored(stores[WEIGHT], WEIGHT)
+            stores[AVERAGE] = _average(new, option, now)
         sweeps.append(Sweep(average_alone, idle=True))
     sweeps += (Sweep(small, extent=extent) for extent, small in by_extent.items())
     sweeps.append(Sweep({**numbers, STEP: values.tensor(STEP) + 1} if counts else numbers))
-    program = Program(sweeps, measure=norm, compact=GRADIENT if variant.by_rows else None)
+    compact = GRADIENT if variant.by_rows else None
+    program = Program(sweeps, measure=norm, compact=compact, quantised=quantised)
     return TracedStep(program, reads, specs, form if weight.was_asked else None)
 
 
@@ -229,10 +249,31 @@ def _round_at_random(
 ) -> None:
     for position, name in enumerate(names):
         draw, half = divmod(position, 2)
-        # Not the parameter's own counter: some rules keep none, and a float32 one stops at 2**24.
-        step = now.steps_made
-        bits = values.random_bits(option.rounding_seed, step, values.counter(RNG_OFFSET), draw)
+        bits = values.random_bits(_random_key(option, now, values.counter(RNG_OFFSET), draw))
         stores[name] = values.rounded(stores[name], name, bits, half)
+
+
+def _random_key(option: Settings, now: Settings, offset: Value | float, draw: int) -> Value:
+    # Not the parameter's own counter: some rules keep none, and a float32 one stops at 2**24.
+    return values.random_key(option.rounding_seed, now.steps_made, offset, draw)
+
+
+def _split(weight: Value, low_bytes: int, option: Settings, now: Settings) -> dict[str, Value]:
+    # Each weight is rounded without bias even though all share a step's draw, which costs nothing.
+    noise = values.random_byte(_random_key(option, now, 0, _LOW_BYTE_DRAW)) if low_bytes == 1 else 0
+    return values.split(weight, noise, (WEIGHT, *LOW_BYTES[:low_bytes]))
+
+
+def _check_keeps_weight(result: Value, weight: Value, slots: Mapping[str, Value]) -> None:
+    """Refuse a rule whose new weight owes nothing to the old one, except through its slots."""
+    seen, left = set(slots.values()) - {weight}, [result]
+    while left:
+        if (value := left.pop()) is weight:
+            return
+        if value not in seen:
+            seen.add(value)
+            left += value.args
+    raise eight_bits_refused("this rule", FROM_SLOTS_ALONE)
 
 
 def _average(weight: Value, option: Settings, now: Settings) -> Value:

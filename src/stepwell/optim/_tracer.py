@@ -11,6 +11,9 @@ from stepwell.errors import StepwellError
 from stepwell.kernels.program import Program
 from stepwell.kernels.values import SIZES
 from stepwell.optim._extras import MASK
+from stepwell.optim._gradient import Kind
+from stepwell.optim._master_weights import low_bytes_of
+from stepwell.optim._quantised_slots import is_quantised
 from stepwell.optim._trace import (
     Form,
     TracedStep,
@@ -33,14 +36,18 @@ class Tracer:
         self._numbers = step_numbers() if numbers is None else numbers
         self._known: dict[tuple[int, Variant], list[TracedStep]] = {}
 
-    def trace(self, member: Member, *, by_rows: bool = False) -> TracedStep:
+    def trace(self, member: Member, kind: Kind | None = None) -> TracedStep:
+        """For a gradient of this `kind`, or a dense one."""
         state, rule = self._view.state, self._view.update_rule
         variant = Variant(
-            by_rows,
+            by_rows=kind is not None and kind.by_rows,
             masked=state.extras.get(member.param, {}).get(MASK) is not None,
             in_float32=state.options.like_tensorflow
             and member.param.dtype.to_real() != torch.float64,
             overrides=tuple(rule.overrides(member.name).items()),
+            quantised=state.options.state_dtype is torch.int8
+            and is_quantised(member.param, self._view.slots.get(member.param, {}), kind),
+            low_bytes=low_bytes_of(member.param, member.label, state.options),
         )
         param = member.param
         form = Form(param.dim(), param.dtype, param.device.type)

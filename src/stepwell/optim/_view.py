@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -30,6 +31,14 @@ class Member(NamedTuple):
     group: Group
     name: str | None  # if it came from `named_parameters()`
     label: str  # how messages refer to it
+    index: int  # type: ignore[assignment]  # among all of the optimizer's parameters
+
+
+class Subset(NamedTuple):
+    """The part of an optimizer that one of a step's several updates covers."""
+
+    members: list[Member]
+    with_buffers: bool = False  # whether it moves the buffers' averages
 
 
 class OptimizerView(NamedTuple):
@@ -39,6 +48,12 @@ class OptimizerView(NamedTuple):
     slots: TensorTable  # torch's `optimizer.state`
     state: OptimizerState
     update_rule: UpdateRule
+    subset: Subset | None = None
+
+    def narrowed(self, subset: Subset) -> OptimizerView:
+        """The view for a plan that serves only some parameters, and looks at no others."""
+        slots = {member.param: self.slots[member.param] for member in subset.members}
+        return OptimizerView(self.groups, slots, self.state, self.update_rule, subset)
 
 
 def parameters_in(groups: list[Group]) -> list[Tensor]:
@@ -46,9 +61,10 @@ def parameters_in(groups: list[Group]) -> list[Tensor]:
 
 
 def members_of(groups: list[Group]) -> Iterator[Member]:
+    count = itertools.count()
     for index, group in enumerate(groups):
         names = group.get("param_names", ())
         for position, param in enumerate(group["params"]):
             name = names[position] if position < len(names) else None
             label = f"{position} of group {index}" if name is None else repr(name)
-            yield Member(param, group, name, f"parameter {label}")
+            yield Member(param, group, name, f"parameter {label}", next(count))

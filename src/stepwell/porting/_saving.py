@@ -18,7 +18,7 @@ from stepwell.checkpoint._finding import PathLike
 from stepwell.checkpoint._reader import open_reader
 from stepwell.errors import CheckpointError
 from stepwell.optim._interface import AVERAGE as OWN_AVERAGE
-from stepwell.optim._interface import raw_weights_of, state_of
+from stepwell.optim._interface import raw_weights_of, slots_of, state_of
 from stepwell.porting import _matching, _report, _slots
 from stepwell.porting._catalogue import AVERAGE, Catalogue
 from stepwell.porting._flatten import Stated
@@ -150,7 +150,7 @@ def _slot(
 ) -> list[Tensor]:
     tensors = []
     for param in variable.tensors.values():
-        value = optimizer.state.get(param, {}).get(key)
+        value = slots_of(optimizer, param).get(key)
         if value is None and complete:
             value = torch.zeros_like(param) + kind.initial(key, param)
         tensors += [] if value is None else [value]

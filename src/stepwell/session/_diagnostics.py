@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from stepwell._compat.modules import unwrapped
 from stepwell._messages import listed
 from stepwell.hook import Hook
-from stepwell.optim._interface import option_of, state_of
+from stepwell.optim._interface import option_of, state_of, steps_in_backward
 from stepwell.session._group_changes import GroupChanges
 from stepwell.session._hook_context import context_of
 from stepwell.session._minimizer import parameters
@@ -69,7 +69,7 @@ def _stale_parameters(
     orphans = [name for p, name in names.items() if p not in trained and p.grad is not None]
     for name, optimizer in optimizers.items():
         strays = [p for p in parameters(optimizer) if p not in names and p.requires_grad]
-        if orphans and any(param.grad is None for param in strays):
+        if orphans and not all(_has_gradient(param, optimizer) for param in strays):
             yield (
                 f"The optimizer {name!r} holds tensors that are not in the model and get no "
                 f"gradient, while no optimizer trains {listed(orphans, 3)}. The model's parameters "
@@ -78,10 +78,17 @@ def _stale_parameters(
             )
 
 
+def _has_gradient(param: Tensor, optimizer: Optimizer) -> bool:
+    """One that steps in backward has freed its gradients, but has made state for them."""
+    return param.grad is not None or (steps_in_backward(optimizer) and param in optimizer.state)
+
+
 def _models_in_eval_mode(
     models: Mapping[str, nn.Module], optimizers: Mapping[str, Optimizer]
 ) -> Iterator[str]:
-    trained = {param for param in parameters(*optimizers.values()) if param.grad is not None}
+    trained = {
+        p for each in optimizers.values() for p in parameters(each) if _has_gradient(p, each)
+    }
     for name, model in models.items():
         with unwrapped(model) as bare:
             layers = list(bare.modules())

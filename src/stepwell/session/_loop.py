@@ -209,7 +209,7 @@ class Loop:
             except BaseException as error:
                 if isinstance(error, RECOVERABLE) and self._recover(error):
                     continue
-                current.unsafe_to_save = current.unsafe_to_save or current.stepped
+                current.unsafe_to_save |= current.stepped or self.minimizer.is_half_made
                 self._abandon_step()
                 raise
             if current.micro_batches == self.accumulate:
@@ -420,7 +420,7 @@ class Loop:
         self.losses.flush()
         if not current.micro_batches:
             return
-        if self._must_roll_back():
+        if self._must_roll_back() or self.minimizer.is_half_made:
             current.unsafe_to_save = True
         if (current.stepped or self._ran_out()) and not current.unsafe_to_save:
             self._count_step()

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from stepwell._compat.scaler import awaits_update
 from stepwell._strategy import Strategy
 from stepwell.errors import StepwellError
-from stepwell.optim._interface import skip_step
+from stepwell.optim._interface import is_half_made, skip_step, steps_in_backward
 from stepwell.session import _weighting
 from stepwell.session._train_state import StepState
 from stepwell.session._weighting import RunningMean, Weight
@@ -45,8 +45,14 @@ class Minimizer:
         self._accumulate, self._scaler = accumulate, scaler
         self._strategy, self._current = strategy, current
 
+    @property
+    def is_half_made(self) -> bool:
+        """Whether a backward pass has updated weights in a step that was then not closed."""
+        return any(map(is_half_made, self.optimizers.values()))
+
     def setup(self, cleanup: contextlib.ExitStack) -> None:
         """Watch for the steps that the program makes itself."""
+        self._check_in_backward()
         for optimizer in self.optimizers.values():
             cleanup.enter_context(optimizer.register_step_post_hook(self._note_step))
             if self._before_update is not None:
@@ -87,8 +93,10 @@ class Minimizer:
                 f"under accumulate={self._accumulate} makes one update in a step. Add the losses "
                 "up, or pass them in one call as a dict."
             )
+        in_backward = self._check_in_backward()  # whose updates a device could not skip
         if weight is not None:
-            weight = _weighting.checked_weight(weight, loss, may_wait=self._is_deferred)
+            may_wait = self._is_deferred and not in_backward
+            weight = _weighting.checked_weight(weight, loss, may_wait=may_wait)
         current.is_weighted, current.minimized_batch = weight is not None, current.micro_batches
         return weight
 
@@ -149,6 +157,27 @@ class Minimizer:
         self._means.clear()
         if self._scaler is not None and awaits_update(self._scaler):
             self._scaler.update()  # which one optimizer of several was left waiting for
+
+    def _check_in_backward(self) -> bool:
+        """Whether an optimizer steps in backward. What needs all its gradients is then refused."""
+        if not any(map(steps_in_backward, self.optimizers.values())):
+            return False
+        obstacles = {
+            f"accumulate={self._accumulate}. Use a larger batch": self._accumulate > 1,
+            'loss scaling. Use precision="bfloat16", which needs none': self._scaler is not None,
+            "a hook that has before_update. To clip, use the optimizer's update_clip_norm or "
+            "clip_value": self._before_update is not None,
+            "several ranks. To split the gradients among them, use stepwell.distributed.shard()": (
+                self._strategy.world_size > 1
+            ),
+        }
+        for obstacle, is_there in obstacles.items():
+            if is_there:
+                raise StepwellError(
+                    "step_in_backward() applies each gradient as soon as it is made, so it cannot "
+                    f"work with {obstacle}, or do without step_in_backward()."
+                )
+        return True
 
     def _backward(self, share: Tensor, chosen: Chosen, alone: bool) -> None:
         if self._scaler is not None:

@@ -22,6 +22,7 @@ from stepwell.optim._interface import (
     members_of,
     parameters_in,
     state_of,
+    steps_in_backward,
     updates_rows_apart,
 )
 
@@ -67,6 +68,16 @@ def tables_in(model: nn.Module | None) -> dict[Tensor, Table]:
     return tables
 
 
+def _check_options(optimizer: FusedOptimizer) -> None:
+    options = state_of(optimizer).options
+    if options.state_dtype is torch.int8 or options.master_bits or steps_in_backward(optimizer):
+        raise ValueError(
+            "Parameter servers cannot work with state_dtype=torch.int8, master_bits or "
+            "step_in_backward(). To save memory on them, use state_dtype=torch.bfloat16 and "
+            "stochastic_rounding=True."
+        )
+
+
 class Layout:
     """Parameters go by their index in the optimizer."""
 
@@ -78,6 +89,7 @@ class Layout:
         servers: int,
         placement: Placement,
     ) -> None:
+        _check_options(optimizer)
         self._optimizer, self._model, self._servers = optimizer, model, servers
         self.params = parameters_in(optimizer.param_groups)
         known: dict[Tensor, str] = {param: name for name, param in model.named_parameters()}

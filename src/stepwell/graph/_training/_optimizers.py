@@ -11,6 +11,7 @@ from torch import Tensor
 
 from stepwell import optim
 from stepwell._compat.sparse import coo_tensor, uncoalesced_indices, uncoalesced_values
+from stepwell.errors import StepwellError
 from stepwell.graph._ops.lookups import keep_sparse
 from stepwell.graph._training._findings import Stage
 from stepwell.kernels.settings import Settings
@@ -35,6 +36,15 @@ class Recovered(FusedOptimizer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._ask_for_rows()  # a copy of a parameter has lost its mark
+
+    def step_in_backward(self, enabled: bool = True) -> None:
+        if enabled and any(self._stages):
+            raise StepwellError(
+                "step_in_backward() cannot work with a graph that clips or scales its gradients, "
+                "which is done when all are there. Use an optimizer of your own, with "
+                "update_clip_norm or clip_value."
+            )
+        super().step_in_backward(enabled)
 
     def _before_step(self, inputs: StepInputs) -> StepInputs:
         if not self._stages:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from llvmlite import ir
 
-I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
+I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
 F32, F64 = ir.FloatType(), ir.DoubleType()
 POINTER = ir.PointerType()
 
@@ -17,6 +17,8 @@ IN_MEMORY = {
     torch.float64: F64,
     torch.float16: ir.HalfType(),
     torch.bfloat16: I16,  # converted by shifts, which every CPU has
+    torch.int8: I8,
+    torch.uint8: I8,
 }
 _INSTRUCTIONS = {
     "add": "fadd",
@@ -66,6 +68,9 @@ class Lanes:
 
     def load(self, address: Any, dtype: torch.dtype) -> Any:
         stored = self._builder.load(address, typ=self.of(IN_MEMORY[dtype]), align=1)
+        if not dtype.is_floating_point:
+            convert = self._builder.sitofp if dtype.is_signed else self._builder.uitofp
+            return convert(stored, self.of(self._precision))
         return self.widen(stored)
 
     def store(self, value: Any, address: Any, dtype: torch.dtype) -> None:
@@ -122,11 +127,11 @@ class Lanes:
 
 def call(builder: Any, name: str, returns: Any, args: Sequence[Any]) -> Any:
     function = builder.module.globals.get(name) or ir.Function(
-        builder.module, ir.FunctionType(returns, [arg.type for arg in args]), name
+        builder.module, ir.FunctionType(returns or ir.VoidType(), [arg.type for arg in args]), name
     )
     return builder.call(function, args)
 
 
 def prefetch(builder: Any, place: Any, *, level: int = 2) -> None:
     """For reading, into this level of the data cache. It cannot fault."""
-    call(builder, "llvm.prefetch.p0", ir.VoidType(), [place, I32(0), I32(4 - level), I32(1)])
+    call(builder, "llvm.prefetch.p0", None, [place, I32(0), I32(4 - level), I32(1)])

@@ -8,7 +8,7 @@ while (chunk := take the next chunk) exists:
     write the chunk's sums
 
 A pass with a compact tensor or a grid has one more loop, over the chunk's rows, round that over
-elements.
+elements. So has one with quantised tensors, and within each row one over blocks.
 """
 
 from __future__ import annotations
@@ -19,9 +19,23 @@ from typing import Any
 
 import torch
 
+from stepwell.kernels.blockwise import BLOCK, scales_name
 from stepwell.kernels.cpu.abi import Block, Chunk
-from stepwell.kernels.cpu.arithmetic import F64, I8, I64, IN_MEMORY, POINTER, Lanes, prefetch
+from stepwell.kernels.cpu.arithmetic import (
+    F64,
+    I8,
+    I16,
+    I32,
+    I64,
+    IN_MEMORY,
+    POINTER,
+    Lanes,
+    prefetch,
+)
+from stepwell.kernels.cpu.blockwise import Coder
 from stepwell.kernels.cpu.rounding import Rounder
+from stepwell.kernels.cpu.split import Splitter
+from stepwell.kernels.cpu.staging import Staging
 from stepwell.kernels.cpu.writer import Writer
 from stepwell.kernels.job import ABSENT, compute_dtype
 from stepwell.kernels.program import Pass
@@ -40,6 +54,7 @@ class PassWriter(Writer):
         (self._block,) = self.arguments
         self._pass = sweep
         self._dtypes = dict(zip(sweep.tensors, dtypes, strict=True))
+        self._dtypes |= dict.fromkeys(sweep.quantised, torch.float32)  # as staged
         self._precision = IN_MEMORY[compute_dtype([self._dtypes[name] for name in sweep.swept])]
         # The tensors with one value for a whole row of the pass.
         wide_rows = sweep.grid is not None and sweep.grid.domain.varies_along(-1)
@@ -49,6 +64,7 @@ class PassWriter(Writer):
 
     def write(self) -> None:
         builder, sweep = self.builder, self._pass
+        self._staging = Staging(self, sweep)
         self._prologue()
         count = self.word(self._block, Block.CHUNK_COUNT)
         take, work, done = (builder.append_basic_block() for _ in range(3))
@@ -98,14 +114,35 @@ class PassWriter(Writer):
             for lanes in self._lanes
         ]
         totals = self._zeros(len(self._pass.sums))
+        self._key = None if self._pass.key is None else per_tensor[self._pass.key]
+        self._width, self._height = (self.word(chunk, n) for n in (Chunk.ROW_WIDTH, Chunk.HEIGHT))
         if self._pass.compact or self._pass.grid:
-            self._width, self._height = (
-                self.word(chunk, n) for n in (Chunk.ROW_WIDTH, Chunk.HEIGHT)
-            )
             return self._added_up(self._run_rows(chunk, bases, totals))
         start, stop = self.word(chunk, Chunk.START), self.word(chunk, Chunk.STOP)
-        ahead = {name: self.at(base, _PREFETCH_BYTES, I8) for name, base in bases.items()}
-        return self._added_up(self._run_span(bases, ahead, I64(0), start, stop, totals))
+        if self._pass.quantised:
+            return self._added_up(self._run_blocks(bases, start, stop, totals))
+        return self._added_up(
+            self._run_span(bases, self._ahead(bases), I64(0), start, stop, totals)
+        )
+
+    def _ahead(self, bases: dict[str, Any]) -> dict[str, Any]:
+        return {name: self.at(base, _PREFETCH_BYTES, I8) for name, base in bases.items()}
+
+    def _run_blocks(self, bases: dict[str, Any], start: Any, stop: Any, totals: list[Any]) -> Any:
+        """Run the blocks that begin among elements [start, stop), row by row."""
+        builder, width = self.builder, self._width
+
+        def run_row(index: Any, totals: list[Any]) -> list[Any]:
+            first, here = builder.mul(index, width), self._row(bases, index, index)
+            columns = (builder.sub(end, self.smaller(first, end)) for end in (start, stop))
+            span = (self.smaller(builder.mul(self._blocks(n), I64(BLOCK)), width) for n in columns)
+            return self._run_span(here, self._ahead(here), first, next(span), next(span), totals)
+
+        rows = builder.udiv(builder.add(stop, builder.sub(width, I64(1))), width)
+        return self.loop(builder.udiv(start, width), rows, 1, totals, run_row)
+
+    def _blocks(self, elements: Any) -> Any:
+        return self.builder.udiv(self.builder.add(elements, I64(BLOCK - 1)), I64(BLOCK))
 
     def _zeros(self, count: int) -> list[Any]:
         """The starts of `count` sums, for the wide loop and then for the one over the rest."""
@@ -147,7 +184,10 @@ class PassWriter(Writer):
             if not extent.varies_along(-2):
                 row = builder.udiv(row, self._height)
             offset = builder.mul(row, self._width) if extent.varies_along(-1) else row
-            starts[name] = self.at(bases[name], offset, IN_MEMORY[self._dtypes[name]])
+            element = I8 if name in sweep.quantised else IN_MEMORY[self._dtypes[name]]
+            starts[name] = self.at(bases[name], offset, element)
+        for name in map(scales_name, sweep.quantised):
+            starts[name] = self.at(bases[name], builder.mul(number, self._blocks(self._width)), I16)
         return starts
 
     def _per_tensor_values(self, chunk: Any, bases: dict[str, Any]) -> dict[int, Any]:
@@ -176,6 +216,9 @@ class PassWriter(Writer):
                 value = single.apply("sqrt", [read(table, 0)])
             elif op == "random_key":
                 value = Rounder(self.builder, single).key([values[arg] for arg in args], data)
+            elif op == "random_byte":
+                byte = self.builder.and_(values[args[0]], single.constant(I32, 0xFF))
+                value = self.builder.sitofp(byte, single.of(F64))
             else:
                 value = single.apply(op, [values[arg] for arg in args])
             values[position] = value
@@ -194,12 +237,38 @@ class PassWriter(Writer):
 
         `first` is the number, in its whole tensor, of the element at `bases`.
         """
+        if not self._pass.quantised:
+            return self._run_range(bases, ahead, first, start, stop, False, totals)
+
+        def draw(column: Any) -> Any:
+            return Coder(self.builder).noise(self._key, self.builder.add(first, column))
+
+        def run_block(staged: dict[str, Any], *block: Any) -> list[Any]:
+            return self._run_range(staged, ahead, first, *block)
+
+        return self._staging.run(bases, ahead, (start, stop), draw, totals, run_block)
+
+    def _run_range(
+        self,
+        bases: dict[str, Any],
+        ahead: dict[str, Any],
+        first: Any,
+        start: Any,
+        stop: Any,
+        is_block: bool,
+        totals: list[Any],
+    ) -> list[Any]:
         builder, count = self.builder, len(totals) // 2
         middle = builder.sub(stop, builder.and_(builder.sub(stop, start), I64(_WIDTH - 1)))
         wide, single = (
             functools.partial(self._run_elements, lanes, spread, bases, ahead, first)
             for lanes, spread in zip(self._lanes, self._spread, strict=True)
         )
+        if is_block:  # unrolled, so that what is staged can stay in registers
+            bulk = totals[:count]
+            for offset in range(0, BLOCK, _WIDTH):
+                bulk = wide(builder.add(start, I64(offset)), bulk)
+            return [*bulk, *totals[count:]]
         return [
             *self.loop(start, middle, _WIDTH, totals[:count], wide),
             *self.loop(middle, stop, 1, totals[count:], single),
@@ -217,11 +286,12 @@ class PassWriter(Writer):
     ) -> list[Any]:
         sweep, dtypes = self._pass, self._dtypes
         places = self._places(bases, index)
-        for name in sweep.swept:
+        for name in [name for name in sweep.swept if name not in sweep.quantised]:
             width = 1 if name in self._broadcast else lanes.width
             for offset in range(0, width * dtypes[name].itemsize, _CACHE_LINE):
                 prefetch(self.builder, self.at(self._element(name, ahead, index), offset, I8))
         values, rounder = dict(per_tensor), Rounder(self.builder, lanes)
+        splitter = Splitter(self.builder, lanes)
         self._narrowed: dict[str, Any] = {}
         data: Any
         for position, (op, args, data, per_element) in enumerate(sweep.code):
@@ -238,6 +308,13 @@ class PassWriter(Writer):
                 (name, half), (value, bits) = data, (values[arg] for arg in args)
                 self._narrowed[name] = rounder.narrow(value, bits, half, dtypes[name])
                 values[position] = lanes.widen(self._narrowed[name])
+            elif op == "joined":
+                values[position] = splitter.joined(values[args[0]], values[args[1]], data[1])
+            elif op == "high_part":  # like the next, it is only ever stored
+                self._narrowed[data[0]] = splitter.high_part(values[args[0]], values[args[1]])
+            elif op == "low_byte":
+                part = splitter.low_byte(values[args[0]], values[args[1]], data[1])
+                self._narrowed[data[0]] = part
             elif per_element:
                 values[position] = lanes.apply(op, [values[arg] for arg in args])
         return self._emit(lanes, values, places, totals)

@@ -61,6 +61,7 @@ class CpuLaunch:
         rows = self._jobs = np.zeros((len(jobs), len(Chunk) + len(sweep.tensors)), np.int64)
         rows[:, Chunk.GATE] = [job.gate for job in jobs.values()]
         rows[:, Chunk.ROWS] = [job.rows for job in jobs.values()]
+        rows[:, Chunk.ROW_WIDTH] = [job.block_row for job in jobs.values()]
         rows[:, Chunk.SETTINGS] = _addresses(tables.settings, [j.settings for j in jobs.values()])
         rows[:, Chunk.SQUARED_NORMS] = _addresses(tables.squared_norms, list(jobs))
         rows[:, len(Chunk) :] = [

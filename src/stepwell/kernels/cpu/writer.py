@@ -50,6 +50,12 @@ class Writer:
         builder.position_at_end(after)
         return carried
 
+    def on_stack(self, kind: Any) -> Any:
+        """Room for a value of this type, on a cache line of its own."""
+        room = self.builder.alloca(kind)
+        room.align, room.type = 64, POINTER
+        return room
+
     def smaller(self, a: Any, b: Any) -> Any:
         return self.builder.select(self.builder.icmp_signed("<", a, b), a, b)
 

@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from stepwell.kernels import blockwise
+from stepwell.kernels.blockwise import BLOCK, scales_name
 from stepwell.kernels.cuda import runtime
 from stepwell.kernels.cuda.abi import TILE, DeviceScalar, DeviceScalars
 from stepwell.kernels.cuda.engine import Engine, Signals
@@ -17,9 +19,10 @@ from stepwell.kernels.job import ABSENT, Job, Operands, Tables
 from stepwell.kernels.program import GLOBAL_COLUMN, UPDATE
 from stepwell.kernels.reference import ReferenceLaunch
 
-_SHAPE = (TILE // 16 + 1, 16)  # a whole tile and a part of one, which have code of their own
-_ROWS = (TILE // 16, 0, 7)
+_SHAPE = (TILE // BLOCK + 1, BLOCK)  # a whole tile and a part of one, which have code of their own
+_ROWS = (TILE // BLOCK, 0, 7)
 _SCALE, _SKIPS, _COUNT = 4.0, 1, 3.0
+_ONE_LEVEL = 2.0**-blockwise.FEWEST_DIGITS
 _passed: set[tuple[torch.device, int]] = set()  # kernels are never freed, so an id names one
 
 
@@ -104,12 +107,19 @@ class _Trial:
                 # Both go on from the same norms, so that a rule cannot magnify their last bits.
                 tables.squared_norms[:], tables.global_squared_norm[0] = found, squares[0]
         for job in self._jobs:
-            written = [job.operands[name] for name in job.program.written]
-            rounded = [*written, *(job.operands[name] for name in job.program.scratch)]
-            coarsest = max(torch.finfo(self._expected[at].dtype).eps for at in rounded)
-            for name, at in zip(job.program.written, written, strict=True):
-                actual, expected = self._actual[at].cpu().double(), self._expected[at].double()
-                _compare(actual.numpy(), expected.numpy(), max(coarsest, 1e-4), name)
+            expected = self._stored(self._expected, job)
+            scratch = [self._expected[job.operands[name]] for name in job.program.scratch]
+            coarsest = max(torch.finfo(each.dtype).eps for each in (*expected.values(), *scratch))
+            for name, actual in self._stored(self._actual, job).items():
+                tolerance = _ONE_LEVEL if name in job.program.quantised else max(coarsest, 1e-4)
+                _compare(actual.double().numpy(), expected[name].double().numpy(), tolerance, name)
+
+    def _stored(self, operands: list[Any], job: Job) -> dict[str, torch.Tensor]:
+        """Without low bytes, which a difference in a last bit may change altogether."""
+        tensors = {name: operands[at].cpu() for name, at in job.operands.items() if at != job.gate}
+        for name in job.program.quantised:
+            tensors[name] = blockwise.decode(tensors[name], tensors[scales_name(name)])
+        return {n: tensors[n] for n in job.program.written if tensors[n].is_floating_point()}
 
     def _add(self, job: Job, operands: Operands) -> Job:
         passes, positions = job.program.passes, {}
@@ -127,7 +137,13 @@ class _Trial:
                 values = _numbers(shape[0] * shape[1], len(self._expected)).reshape(shape)
             positions[name] = len(self._expected)
             self._expected.append(torch.from_numpy(values).to(tensors[name].dtype))
-        self._jobs.append(Job(job.program, positions, positions[gate], job.settings, shape=_SHAPE))
+        for name in job.program.quantised:
+            codes, at = self._expected[positions[name]], positions[scales_name(name)]
+            numbers = torch.from_numpy(_numbers(codes.numel(), at)).view(_SHAPE)
+            self._expected[at] = blockwise.empty_scales(codes)
+            blockwise.encode(numbers, codes, self._expected[at])
+        sizes: dict[str, Any] = {"shape": _SHAPE, "block_row": _SHAPE[1]}
+        self._jobs.append(Job(job.program, positions, positions[gate], job.settings, **sizes))
         return self._jobs[-1]
 
 

@@ -7,7 +7,8 @@ find the chunk's entry, and branch on its kind:
     if this is the entry's last chunk to finish:
         add up the chunks' sums, or advance the counter that the others have by now read
 
-Where a pass sums rows or columns, a chunk is a few whole ones.
+Where a pass sums rows or columns, a chunk is a few whole ones. Where it has quantised tensors, each
+row counts as a whole number of blocks, so that no block spans two tiles.
 """
 
 from __future__ import annotations
@@ -18,6 +19,8 @@ from typing import Any
 
 import torch
 
+from stepwell.kernels import split
+from stepwell.kernels.blockwise import BLOCK, scales_name
 from stepwell.kernels.cuda import expressions
 from stepwell.kernels.cuda.abi import ARGUMENTS, TILE, TOTALS, Entry, Header, Kind, chunk_length
 from stepwell.kernels.cuda.expressions import IN_MEMORY
@@ -30,9 +33,10 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
+from stepwell.kernels.cuda.blockwise import decode, encode
 from stepwell.kernels.cuda.library import (
-    INFINITY, add_square, finished_last, from_bfloat16, random_bits, random_key,
-    rounded_bfloat16, rounded_float16, sum_in_order, to_bfloat16, total_of_squares,
+    INFINITY, add_square, finished_last, from_bfloat16, high_part, joined, low_byte, random_bits,
+    random_key, rounded_bfloat16, rounded_float16, sum_in_order, to_bfloat16, total_of_squares,
 )"""
 _PARAMETERS = ", ".join(ARGUMENTS)
 _NOT_NUMBERS = COMPARISONS | LOGIC | {"random_key"}
@@ -150,6 +154,9 @@ class _KindWriter:
         write, sweep = self._write, self._kind.sweep
         low_bits = " | ".join(f"address{self._numbers[name]}" for name in sweep.swept)
         write(f"aligned = (({low_bits}) & {_ALIGNMENT - 1}) == 0")
+        if sweep.quantised:
+            self._read_sizes()
+            write("aligned &= padded == width")
         write(f"whole = tl.where(aligned, length // {self._tile}, 0) * {self._tile}")
         narrow, wide = {}, {}
         for name in sweep.swept:
@@ -160,22 +167,28 @@ class _KindWriter:
             pointer = f"({address}).to(tl.pointer_type({IN_MEMORY[dtype]}))"
             write(f"wide{number} = tl.multiple_of({pointer}, {_ALIGNMENT})")
             narrow[name], wide[name] = f"first{number} + at", f"wide{number} + at"
+        for name in map(scales_name, sweep.quantised):
+            wide[name] = f"{self._pointer(name)} + (start + at) // {BLOCK}"
         with write.block(f"for tile in range(0, whole, {self._tile})"):
             write(f"at = tile + tl.arange(0, {self._tile})")
             self._run_elements(sweep, "v", wide, element="start + at")
+        if sweep.quantised:
+            self._run_rows(first="whole")
+            return
         with write.block(f"for rest in range(whole, length, {self._tile})"):
             write(f"at = rest + tl.arange(0, {self._tile})")
             write("inside = at < length")
             self._run_elements(sweep, "v", narrow, element="start + at", masked=True)
 
-    def _run_rows(self) -> None:
+    def _run_rows(self, first: str = "0") -> None:
         write, sweep = self._write, self._kind.sweep
         self._read_sizes()
-        with write.block(f"for tile in range(0, length, {self._tile})"):
-            write(f"at = tile + tl.arange(0, {self._tile})")
-            write("inside = at < length")
-            write("index = (start + at) // width")
-            write("column = start + at - index * width")
+        stride = "padded" if sweep.quantised else "width"
+        with write.block(f"for rest in range({first}, length, {self._tile})"):
+            write(f"at = rest + tl.arange(0, {self._tile})")
+            write(f"index = (start + at) // {stride}")
+            write(f"column = start + at - index * {stride}")
+            write("inside = (at < length) & (column < width)")
             self._run_elements(
                 sweep, "v", self._places(), element="row * width + column", masked=True
             )
@@ -207,6 +220,8 @@ class _KindWriter:
     def _read_sizes(self) -> None:
         write = self._write
         write(f"height, width = {_field(Entry.HEIGHT)}, {_field(Entry.ROW_WIDTH)}")
+        if self._kind.sweep.quantised:
+            write(f"padded = (width + {BLOCK - 1}) // {BLOCK} * {BLOCK}")
         if self._kind.sweep.compact:
             write(f"rows = tl.load(addresses + {_field(Entry.ROWS)}).to(tl.pointer_type(tl.int64))")
 
@@ -220,6 +235,8 @@ class _KindWriter:
             row = row if extent.varies_along(-2) else f"{row} // height"
             offset = f"{row} * width + column" if extent.varies_along(-1) else row
             places[name] = f"{self._pointer(name)} + ({offset})"
+        for name in map(scales_name, sweep.quantised):
+            places[name] = f"{self._pointer(name)} + (row * padded + column) // {BLOCK}"
         return places
 
     def _add_up(self, last: str) -> None:
@@ -266,6 +283,8 @@ class _KindWriter:
                 value = "tl.sqrt(tl.load(squares))"
             elif op == "random_key":
                 value = f"random_key({', '.join(given)}, {data})"
+            elif op == "random_byte":
+                value = f"({given[0]} & 0xFF).to(tl.float64)"
             else:
                 value = expressions.apply(op, given, torch.float64)
             name = f"{prefix}{position}"
@@ -277,7 +296,10 @@ class _KindWriter:
         self, sweep: Pass, prefix: str, places: dict[str, str], *, element: str, masked: bool
     ) -> None:
         write, dtypes, precision = self._write, self._dtypes, self._precision(sweep)
-        mask = ", mask=inside" if masked else ""
+
+        def load(name: str) -> str:
+            return f"tl.load({places[name]}{', mask=inside, other=0' if masked else ''})"
+
         # Loads first, to be in flight together: the compiler moves none across a division's branch.
         code = sorted(enumerate(sweep.code), key=lambda item: item[1].op != "tensor")
         data: Any
@@ -286,8 +308,12 @@ class _KindWriter:
                 continue
             given = [f"{prefix}{arg}" for arg in args]
             if op == "tensor":
-                stored = f"tl.load({places[data]}{mask}{', other=0' if masked else ''})"
-                value = expressions.widened(stored, dtypes[data], precision)
+                stored, dtype = load(data), dtypes[data]
+                if data in sweep.quantised:
+                    stored, dtype = f"decode({stored}, {load(scales_name(data))})", torch.float32
+                value = expressions.widened(stored, dtype, precision)
+            elif op in split.OPERATIONS:
+                value = f"{op}({', '.join(given)}, {data[1]}).to({IN_MEMORY[precision]})"
             elif op == "as_stored":
                 value = expressions.as_stored(given[0], precision, dtypes[data])
             elif op == "random_bits":
@@ -312,9 +338,14 @@ class _KindWriter:
         mask = ", mask=inside" if masked else ""
         self._compute(sweep, prefix, places, element=element, masked=masked)
         read = {data for op, _, data, _ in sweep.code if op in ("tensor", "counter")}
-        if any(name in read and not sweep.code[at].per_element for name, at in sweep.stores):
+        if sweep.key is not None:
+            write("tl.debug_barrier()")  # one thread stores a scale that many have to read first
+        elif any(name in read and not sweep.code[at].per_element for name, at in sweep.stores):
             write("tl.debug_barrier()")  # this store awaits no load, and may be another thread's
         for name, position in sweep.stores:
+            if name in sweep.quantised:
+                self._encode(name, f"{prefix}{position}", places, element, masked=masked)
+                continue
             value = expressions.narrowed(f"{prefix}{position}", precision, dtypes[name])
             write(f"tl.store({places[name]}, {value}{mask})")
         for number, (column, position) in enumerate(sweep.sums):
@@ -326,6 +357,16 @@ class _KindWriter:
                 write(f"{sums} += {value} * {value}")
             else:
                 write(f"{sums} = add_square({sums}, {value})")
+
+    def _encode(
+        self, name: str, value: str, places: dict[str, str], element: str, *, masked: bool
+    ) -> None:
+        write, inside = self._write, "inside" if masked else "(at >= 0)"
+        numbers = f"tl.where({inside}, {value}.to(tl.float32), 0.0)"
+        key = f"v{self._kind.sweep.key}"
+        write(f"codes, scales = encode({numbers}, {key}, {element}, {self._tile})")
+        write(f"tl.store({places[name]}, codes{', mask=inside' if masked else ''})")
+        write(f"tl.store({places[scales_name(name)]}, scales, mask={inside} & (at % {BLOCK} == 0))")
 
     def _pointer(self, name: str) -> str:
         return f"address{self._numbers[name]}.to(tl.pointer_type({IN_MEMORY[self._dtypes[name]]}))"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -129,6 +130,8 @@ class Engine:
                     known.append((turn, kind, kinds.setdefault(kind, len(kinds))))
             for turn, kind, number in known:
                 shape = job.shape if kind.sweep.grid else tensors[kind.sweep.swept[0]].shape
+                if kind.sweep.quantised and not (kind.sweep.grid or kind.sweep.compact):
+                    shape = math.prod(shape) // job.block_row, job.block_row
                 fields = {
                     **sizes_of(kind.sweep, shape),
                     Entry.KIND: number,

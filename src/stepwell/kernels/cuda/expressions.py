@@ -13,6 +13,8 @@ IN_MEMORY = {
     torch.float64: "tl.float64",
     torch.float16: "tl.float16",
     torch.bfloat16: "tl.uint16",
+    torch.uint8: "tl.uint8",
+    torch.int8: "tl.int8",
 }
 _IN_FLOAT64 = {
     "add": "{} + {}",
@@ -57,7 +59,7 @@ def widened(stored: str, dtype: torch.dtype, precision: torch.dtype) -> str:
 
 
 def narrowed(value: str, precision: torch.dtype, dtype: torch.dtype) -> str:
-    if dtype.itemsize == 2:  # by way of float32, as torch does
+    if dtype in _ROUNDERS:  # by way of float32, as torch does
         value, precision = _cast(value, precision, torch.float32), torch.float32
     return f"to_bfloat16({value})" if dtype == torch.bfloat16 else _cast(value, precision, dtype)
 

@@ -4,7 +4,7 @@
 import triton
 import triton.language as tl
 
-from stepwell.kernels import rounding
+from stepwell.kernels import rounding, split
 from stepwell.kernels.cuda import abi
 
 TILE = tl.constexpr(abi.TILE)
@@ -16,6 +16,7 @@ DOWN, UP = tl.constexpr(2.0**-70), tl.constexpr(2.0**90)
 TOO_SMALL = tl.constexpr(2.0**-80)
 LARGEST_BFLOAT16 = tl.constexpr(2.0**128 - 2.0**120)
 LARGEST_FLOAT16, SMALLEST_NORMAL_FLOAT16 = tl.constexpr(65504.0), tl.constexpr(2.0**-14)
+HALF_STEP, NAN_BITS = tl.constexpr(split.HALF_STEP), tl.constexpr(split.NAN)
 
 
 @triton.jit
@@ -99,3 +100,28 @@ def rounded_float16(x, noise):
     chosen = (cut.to(tl.float32, bitcast=True) - lift).to(tl.uint32, bitcast=True)
     signed = chosen | (x.to(tl.uint32, bitcast=True) >> 31 << 31)
     return tl.where(size < LARGEST_FLOAT16, signed.to(tl.float32, bitcast=True), x)
+
+
+@triton.jit
+def joined(high, low, shift: tl.constexpr):
+    high = high.to(tl.float32)
+    whole = high.to(tl.int32, bitcast=True) + (low.to(tl.int32) << shift)
+    is_ordinary = (tl.abs(high) < INFINITY) & (high != 0)
+    return tl.where(is_ordinary, whole.to(tl.float32, bitcast=True), high)
+
+
+@triton.jit
+def high_part(x, noise, shift: tl.constexpr):
+    return ((raised(x, noise) + HALF_STEP) >> shift << shift).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def low_byte(x, noise, shift: tl.constexpr):
+    byte = raised(x, noise) << (24 - shift) >> 24
+    return byte if shift else byte & 0xFF
+
+
+@triton.jit
+def raised(x, noise):
+    word = x.to(tl.float32).to(tl.int32, bitcast=True)
+    return tl.where(x == x, word + noise.to(tl.int32), NAN_BITS)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from stepwell.kernels.blockwise import BLOCK
 from stepwell.kernels.cuda import runtime
 from stepwell.kernels.cuda.abi import (
     NO_KIND,
@@ -55,10 +56,13 @@ def kinds_of(
 def sizes_of(sweep: Pass, shape: Sequence[int]) -> dict[Entry, int]:
     """An entry's sizes, given the shape of a grid's weight or of the tensor that leads the pass."""
     if sweep.grid is None:
-        return {Entry.SIZE: math.prod(shape), Entry.ROW_WIDTH: math.prod(shape[1:])}
-    domain, summed = sweep.grid.domain, sweep.grid.summed
-    _, height, width = domain.sizes(shape)
-    size = math.prod((domain.without(summed) if summed else domain).sizes(shape))
+        size, height, width, summed = math.prod(shape), 0, math.prod(shape[1:]), None
+    else:
+        domain, summed = sweep.grid.domain, sweep.grid.summed
+        _, height, width = domain.sizes(shape)
+        size = math.prod((domain.without(summed) if summed else domain).sizes(shape))
+    if sweep.quantised and size and not summed:
+        size = size // width * -(-width // BLOCK) * BLOCK
     return {Entry.SIZE: size, Entry.HEIGHT: height, Entry.ROW_WIDTH: width}
 
 

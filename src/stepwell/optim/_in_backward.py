@@ -1,0 +1,223 @@
+"""Applies gradients while the backward pass is still making others, and frees them."""
+
+from __future__ import annotations
+
+import functools
+import threading
+import weakref
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stepwell._compat.autograd import after_backward
+from stepwell._compat.compiler import not_traced
+from stepwell._compat.dtensor import is_distributed
+from stepwell.errors import StepwellError
+from stepwell.optim._extras import AVERAGE
+from stepwell.optim._rates import Group
+from stepwell.optim._scratch import stack_keys
+from stepwell.optim._state import OptimizerState, StepInputs
+from stepwell.optim._stepper import Stepper
+from stepwell.optim._tracer import Tracer
+from stepwell.optim._view import Member, OptimizerView, Subset, members_of, parameters_in
+
+# How many elements are gathered before they are applied: enough to hide the cost of a launch.
+_BUCKET_ON_CPU, _BUCKET_ELSEWHERE = 1 << 18, 1 << 22
+_WHOLE_STEP_OPTIONS = {
+    "clip_norm": "Use update_clip_norm, which limits each tensor's update, or clip_value.",
+    "skip_nonfinite": "Look at the loss before calling backward(), as a session does.",
+}
+
+# Checks that a step may begin, and begins it.
+Begin = Callable[[], tuple[Stepper, OptimizerView]]
+
+
+class InBackward:
+    """The hooks on an optimizer's parameters, and how far its present step has come."""
+
+    def __init__(self, view: OptimizerView, begin: Begin) -> None:
+        """`begin` is a method of the optimizer. Once nobody else needs that, the hooks go."""
+        _check_options(view.state)
+        check_alone(view.state, is_sharded=any(map(is_distributed, parameters_in(view.groups))))
+        self._begin = weakref.WeakMethod(begin)
+        self._lock = threading.Lock()  # each device's backward pass has its own thread
+        self._handles: list[Any] = []
+        weakref.finalize(self, _remove, self._handles)
+        self._hooked: list[tuple[int, bool]] = []
+        self.abandon_step()
+        self._follow(view)
+
+    @property
+    def is_half_made(self) -> bool:
+        """Whether some weights may have been updated in a step that is not yet closed."""
+        return self._open is not None
+
+    def abandon_step(self) -> None:
+        self._open: tuple[Stepper, OptimizerView] | None = None
+        self._settings: list[Group] = []  # as they were when the step began
+        self._applied: set[int] = set()
+        self._waiting: dict[Hashable, set[int]] = {}  # for the rest of their stack of matrices
+        self._bucket: set[int] = set()
+        self._elements = 0
+
+    def remove(self) -> None:
+        _remove(self._handles)
+
+    def close_step(self, inputs: StepInputs) -> None:
+        """Do what no gradient has set off, and count the step."""
+        if inputs.grad_scale is not None or inputs.found_inf is not None:
+            raise StepwellError(
+                "step_in_backward() cannot work with a GradScaler, which must see every gradient "
+                "before any is applied. This step's were applied with the scale still in them. "
+                "Train in bfloat16, which needs no scaler."
+            )
+        stepper, view = self._opened()
+        if (settings := _settings(view.groups)) != self._settings:
+            raise StepwellError(_changed_settings(self._settings, settings))
+        self._follow(view)
+        rest, extras = {}, view.state.extras
+        for member, gradient in zip(self._members, inputs.gradients, strict=True):
+            if member.index in self._applied:
+                if gradient is not None:
+                    raise StepwellError(_second_gradient(member))
+            elif gradient is not None or AVERAGE in extras.get(member.param, ()):
+                rest[member.index] = gradient
+        if rest or view.state.buffer_averages.buffers:
+            subset = Subset([self._members[index] for index in rest], with_buffers=True)
+            stepper.update(view, subset, list(rest.values()))
+        stepper.end(view.state)
+        self.abandon_step()
+
+    def _follow(self, view: OptimizerView) -> None:
+        """Hook the parameters that are new or no longer frozen. Until now, `step()` served them."""
+        params = parameters_in(view.groups)
+        hooked = [
+            *((id(g), True) for g in view.groups),
+            *((id(p), p.requires_grad) for p in params),
+        ]
+        if hooked == self._hooked:
+            return
+        self.remove()
+        self._hooked, self._members = hooked, list(members_of(view.groups))
+        self._stacks: dict[int, Hashable] | None = None
+        arrived = weakref.WeakMethod(self._arrived)
+        for index, param in enumerate(params):
+            if param.requires_grad:
+                hook = functools.partial(_call, arrived, index)
+                self._handles.append(param.register_post_accumulate_grad_hook(hook))
+
+    def _arrived(self, index: int, param: Tensor) -> None:
+        with self._lock:
+            if index in self._applied:
+                raise StepwellError(_second_gradient(self._members[index]))
+            for ready in self._with_its_stack(index):
+                self._bucket.add(ready)
+                self._elements += param.numel()
+            if self._elements >= (_BUCKET_ON_CPU if param.is_cpu else _BUCKET_ELSEWHERE):
+                self._apply_bucket()
+            else:
+                after_backward(self._apply_all)
+
+    def _with_its_stack(self, index: int) -> Iterable[int]:
+        """A function of matrices gets the stacks of an ordinary step, which may decide its bits."""
+        if self._stacks is None:
+            self._stacks = self._find_stacks(self._opened()[1])
+            self._stack_sizes = Counter(self._stacks.values())
+        if (stack := self._stacks.get(index)) is None:
+            return (index,)
+        (arrived := self._waiting.setdefault(stack, set())).add(index)
+        return self._waiting.pop(stack) if len(arrived) == self._stack_sizes[stack] else ()
+
+    def _find_stacks(self, view: OptimizerView) -> dict[int, Hashable]:
+        tracer, keys = Tracer(view), stack_keys(self._members, None)
+        trained = (member for member in self._members if member.param.requires_grad)
+        return {m.index: keys[m.index] for m in trained if tracer.trace(m).program.calls}
+
+    def _apply_all(self) -> None:
+        with self._lock:
+            while self._waiting:
+                self._bucket |= self._waiting.popitem()[1]
+            if self._bucket:
+                self._apply_bucket()
+
+    @not_traced
+    def _apply_bucket(self) -> None:
+        stepper, view = self._opened()
+        members = [self._members[index] for index in sorted(self._bucket)]
+        members = [member for member in members if member.param.grad is not None]
+        stepper.update(view, Subset(members), [member.param.grad for member in members])
+        for member in members:
+            member.param.grad = None
+            self._applied.add(member.index)
+        self._bucket, self._elements = set(), 0
+
+    def _opened(self) -> tuple[Stepper, OptimizerView]:
+        if self._open is None:
+            begin = self._begin()
+            assert begin is not None
+            self._open = begin()
+            self._settings = _settings(self._open[1].groups)
+        return self._open
+
+
+def _call(method: Callable[[], Any], index: int, param: Tensor) -> None:
+    if (arrived := method()) is not None:
+        arrived(index, param)
+
+
+def _remove(handles: list[Any]) -> None:
+    while handles:
+        handles.pop().remove()
+
+
+def _check_options(state: OptimizerState) -> None:
+    for name, advice in _WHOLE_STEP_OPTIONS.items():
+        if getattr(state.options, name):
+            raise StepwellError(
+                f"step_in_backward() cannot work with {name}, which needs every gradient before "
+                f"any is applied. {advice}"
+            )
+
+
+def check_alone(state: OptimizerState, *, is_sharded: bool = False) -> None:
+    dist = torch.distributed
+    has_ranks = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+    if has_ranks or is_sharded or state.remote_step is not None:
+        raise StepwellError(
+            "step_in_backward() works in a single process only: it would apply each gradient "
+            "before the ranks have averaged it. To save that memory on several ranks, use "
+            "stepwell.distributed.shard(), which splits the gradients among them."
+        )
+
+
+def _settings(groups: list[Group]) -> list[Group]:
+    """A scheduler may write into a tensor, so those are read."""
+    return [
+        {k: v.tolist() if hasattr(v, "tolist") else v for k, v in group.items() if k != "params"}
+        for group in groups
+    ]
+
+
+def _changed_settings(before: list[Group], now: list[Group]) -> str:
+    changes = (
+        f"{key} of parameter group {index}"
+        for index, (old, new) in enumerate(zip(before, now, strict=False))
+        for key in new
+        if old.get(key) != new[key]
+    )
+    return (
+        f"{next(changes, 'param_groups')} changed between backward() and step(), but with "
+        "step_in_backward() the weights were already updated. Set it before backward()."
+    )
+
+
+def _second_gradient(member: Member) -> str:
+    return (
+        f"A second gradient for {member.label} came before step(), but step_in_backward() has "
+        "already applied its first. Call step() after each backward(), and add up losses instead "
+        "of accumulating gradients. Activation checkpointing needs use_reentrant=False, and the "
+        "model cannot be in DistributedDataParallel."
+    )
