@@ -1,6 +1,9 @@
 import json
+import re
+import shlex
 import shutil
 
+import pytest
 from click.testing import CliRunner
 
 import stepwell as sw
@@ -22,6 +25,27 @@ def test_the_digits_job_reaches_97_percent_and_resumes(tmp_path):
     resumed = CliRunner().invoke(main, command)
     assert resumed.stderr.startswith("Resuming from")
     assert json.loads(resumed.stdout) == printed
+
+
+@pytest.mark.parametrize("words", [[], ["--dir", "my runs/a"]], ids=["unsaved", "saved"])
+def test_the_digits_job_ends_with_commands_that_keep_resume_and_plot(words, tmp_path, monkeypatch):
+    def run(*words):
+        result = CliRunner().invoke(main, words)
+        assert result.exit_code == 0, result.output
+        return result
+
+    monkeypatch.chdir(tmp_path)
+    advice = run("train", *words, "--set", "steps=50").stderr
+    commands = {
+        aim: shlex.split(line) for aim, line in re.findall(r"  (\w+).*: +stepwell (.*)", advice)
+    }
+    if not words:
+        assert list(tmp_path.iterdir()) == []
+        run(*commands["Keep"], "--set", "steps=50")
+    assert "Resuming from" in run(*commands["Resume"], "--set", "steps=75").stderr
+    assert "eval/accuracy" in json.loads(run(*commands["Plot"], "--json").stdout)["tags"]
+    rows = sw.summary.read_scalars(commands["Plot"][-1])
+    assert [row.step for row in rows if row.tag == "eval/accuracy"] == [25, 50, 75]
 
 
 def test_no_held_out_image_is_trained_on():

@@ -1,5 +1,6 @@
 import contextlib
 import os
+import shlex
 from pathlib import Path
 
 import click
@@ -11,6 +12,7 @@ from stepwell.cli._common import (
     plain_messages,
     print_result,
     set_option,
+    shown,
 )
 from stepwell.cli._sharing import errors_shown_once
 from stepwell.cli.evaluate import evaluate
@@ -82,6 +84,8 @@ def train(
             result = Run(checked, role).train(directory or checked.directory)
         if role.is_chief:
             print_result(result.step, result.metrics, as_json=as_json)
+            if job is None and not as_json:
+                click.echo(_next_steps(directory), err=True)
     elif role.job == "ps":
         # The job is read here too: a mistake must end a server, which may need its schedule's code.
         with plain_messages(own_output=True), muted(), opened(job, overrides):
@@ -93,6 +97,24 @@ def train(
             raise click.UsageError("An evaluator follows the run's folder: give --dir.")
         options = dict(path=directory, follow=True, job=job, overrides=overrides, as_json=as_json)
         click.get_current_context().invoke(evaluate, **options)
+
+
+def _next_steps(directory: Path | None) -> str:
+    """How the built-in job ends, since it is the first thing that a new user runs."""
+    folder = shlex.quote(shown(directory) if directory else "runs/digits")
+    train = f"stepwell train --dir {folder}"
+    if directory is None:
+        opening = "This run was not saved. To go further:"
+        steps = {"Keep a run in a folder": train}
+    else:
+        opening = f"The run is kept in {folder}. Delete that folder to train afresh. To go further:"
+        steps = {"Keep another run": "stepwell train --dir runs/slow --set optimizer.lr=1e-3"}
+    steps |= {
+        "Resume after Ctrl-C or a kill": train,
+        "Plot its loss and accuracy": f"stepwell plot {folder}",
+        "Start a job of your own": "stepwell init first",
+    }
+    return "\n".join(["", opening, *(f"  {aim + ':':32}{line}" for aim, line in steps.items())])
 
 
 def _launch(words: list[str], workers: int, restarts: int) -> None:
