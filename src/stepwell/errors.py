@@ -51,7 +51,12 @@ class CancelledError(StepwellError):
 
 
 class SettingsError(StepwellError):
-    """A job's settings have mistakes. `problems` has a line for each."""
+    """A job's settings have mistakes.
+
+    Args:
+        *problems: A line for each mistake. They are kept as `problems`.
+        advice: What to do about them, which ends the message.
+    """
 
     def __init__(self, *problems: str, advice: str = "") -> None:
         super().__init__(*problems)

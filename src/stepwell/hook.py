@@ -20,23 +20,34 @@ class Hook:
     what `state_dict` returns is saved with the run.
 
     Example:
-        class GoodEnough(stepwell.Hook):
-            def after_step(self, session):
-                if session.metrics["loss"] < 0.01:
-                    session.request_stop("the loss is low enough")
+        >>> class GoodEnough(sw.Hook):
+        ...     def after_step(self, session):
+        ...         if session.metrics["loss"] < 0.01:
+        ...             session.finish("the loss is low enough")
     """
 
     def begin(self, session: Session) -> None:
-        """The session is being entered. Nothing is restored yet."""
+        """The session is being entered. Nothing is restored yet.
+
+        Args:
+            session: The session that is running.
+        """
 
     def after_restore(self, session: Session) -> None:
         """The state was initialised or restored, and `session.step` is where training goes on.
 
         This is called again after a rollback.
+
+        Args:
+            session: The session that is running.
         """
 
     def before_step(self, session: Session) -> None:
-        """A step is about to start."""
+        """A step is about to start.
+
+        Args:
+            session: The session that is running.
+        """
 
     def before_update(self, session: Session) -> None:
         """The step's gradients are complete, and no optimizer has used them yet.
@@ -44,20 +55,35 @@ class Hook:
         They are means over all its batches and ranks, and no longer carry a loss scale. This is
         the place to clip across optimizers. A step that calls `minimize` for each optimizer in
         turn, as a GAN's does, calls this before each of their updates.
+
+        Args:
+            session: The session that is running.
         """
 
     def after_step(self, session: Session) -> None:
-        """A step has finished, and `session.step` counts it."""
+        """A step has finished, and `session.step` counts it.
+
+        Args:
+            session: The session that is running.
+        """
 
     def end(self, session: Session) -> None:
-        """Training is over. Not called after an exception or a signal: see `Session.on_close`."""
+        """Training is over. Not called after an exception or a signal: see `Session.on_close`.
+
+        Args:
+            session: The session that is running.
+        """
 
     def state_dict(self) -> dict[str, Any]:
         """What the hook needs in order to go on after a restart."""
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Take back what `state_dict` returned."""
+        """Go on from a saved state. It is filed under the name of the hook's class.
+
+        Args:
+            state: What `state_dict` returned.
+        """
 
 
 class PeriodicHook(Hook):
@@ -76,11 +102,10 @@ class PeriodicHook(Hook):
         TypeError: If no period is given.
 
     Example:
-        class Samples(stepwell.hooks.PeriodicHook):
-            def fire(self, session):
-                print(session.step, generate(session.models["model"]))
-
-        hook = Samples(every_steps=1000)
+        >>> class Norms(sw.hooks.PeriodicHook):
+        ...     def fire(self, session):
+        ...         session.log(weight_norm=sw.gradients.global_norm(model.parameters()))
+        >>> hook = Norms(every_steps=1000)
     """
 
     def __init__(
@@ -98,7 +123,11 @@ class PeriodicHook(Hook):
         self.__timer = Timer(every_steps, every_seconds, every_epochs)
 
     def fire(self, session: Session) -> None:
-        """Do the hook's work."""
+        """Do the hook's work.
+
+        Args:
+            session: The session that is running.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define fire(self, session)")
 
     def after_step(self, session: Session) -> None:

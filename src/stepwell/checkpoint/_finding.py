@@ -28,9 +28,20 @@ _held: weakref.WeakValueDictionary[Location, CheckpointReader] = weakref.WeakVal
 
 
 def latest_checkpoint(checkpoint_dir: PathLike) -> str | None:
-    """The path of the newest checkpoint that verifies, or None if the run has saved none.
+    """Find a run's newest checkpoint that verifies.
 
-    For one of TensorFlow's, that is its prefix.
+    Args:
+        checkpoint_dir: The run's folder, or one of TensorFlow's.
+
+    Returns:
+        The checkpoint's path, or None if the run has saved none. For one of TensorFlow's, that is
+        its prefix.
+
+    Raises:
+        CheckpointError: If every checkpoint is damaged.
+
+    Example:
+        >>> path = sw.latest_checkpoint("runs/first")
     """
     found = _newest(absolute("checkpoint_dir", checkpoint_dir))
     return None if found is None else str(found.path)
@@ -39,10 +50,23 @@ def latest_checkpoint(checkpoint_dir: PathLike) -> str | None:
 def best_checkpoint(
     checkpoint_dir: PathLike, metric: str | None = None, *, best_is: str | None = None
 ) -> str | None:
-    """The path of the checkpoint with the best `metric`, or None if the run has saved none.
+    """Find the checkpoint of a run that has the best value of a metric.
 
-    `metric` is by default the run's `keep_best`. `best_is`, "min" or "max", is by default the
-    run's own for that metric, and "min" for any other.
+    Args:
+        checkpoint_dir: The run's folder.
+        metric: The metric's name. By default it is the run's `keep_best`.
+        best_is: "min" or "max". By default it is the run's own for that metric, and "min" for any
+            other.
+
+    Returns:
+        The checkpoint's path, or None if the run has saved none.
+
+    Raises:
+        ValueError: If no metric is given and the run has no `keep_best`.
+        CheckpointError: If no checkpoint has a number for the metric.
+
+    Example:
+        >>> path = sw.best_checkpoint("runs/first", "loss")
     """
     choice("best_is", best_is, ("min", "max", None))
     if metric is not None and not isinstance(metric, str):
@@ -84,10 +108,24 @@ def checkpoints_iterator(
     timeout: float | None = None,
     timeout_fn: Callable[[], bool] | None = None,
 ) -> Iterator[str]:
-    """Follow a run: yield the path of its newest checkpoint, whenever that is of a new step.
+    """Follow a run while it trains, as a separate evaluator does.
 
-    Checkpoints that came and were overtaken while the caller worked are skipped. The iterator
-    ends after waiting `timeout` seconds in vain, unless `timeout_fn` is given and returns False.
+    Checkpoints that came and were overtaken while the caller worked are skipped.
+
+    Args:
+        checkpoint_dir: The run's folder, which need not exist yet.
+        min_interval_secs: The least time between two paths.
+        timeout: The iterator ends after waiting this many seconds in vain. By default it never
+            does.
+        timeout_fn: A function that is called at each timeout. If it returns False, the wait goes
+            on.
+
+    Returns:
+        An iterator that yields the newest checkpoint's path whenever that is of a new step.
+
+    Example:
+        >>> for path in sw.checkpoints_iterator("runs/first", timeout=0):
+        ...     report = sw.init_from_checkpoint(path, model)
     """
     polls = _polls(absolute("checkpoint_dir", checkpoint_dir))
     return paced(polls, min_interval_secs, timeout, timeout_fn)

@@ -58,15 +58,43 @@ class Checkpoint(Mapping[str, Tensor]):
 
 
 def load_checkpoint(ckpt_dir_or_file: PathLike, *, averaged: bool = False) -> Checkpoint:
-    """A read-only mapping of names to tensors, which are read when they are asked for.
+    """Open a checkpoint's parameters and buffers, without a model.
 
-    With `averaged`, each weight that has a moving average is replaced by it.
+    Args:
+        ckpt_dir_or_file: A run's folder, which stands for its newest checkpoint that verifies; one
+            checkpoint; or a file in one. TensorFlow's checkpoints and SavedModels will do too.
+        averaged: Whether to take the moving average of each weight that has one.
+
+    Returns:
+        A read-only mapping of names to tensors, which are read when they are asked for. It also has
+        `step`, `metrics` and `path`.
+
+    Raises:
+        CheckpointError: If there is no sound checkpoint, or with `averaged` if it has no averages.
+
+    Example:
+        >>> checkpoint = sw.load_checkpoint("runs/first")
+        >>> checkpoint["0.weight"].shape
+        torch.Size([64, 32])
     """
     return Checkpoint(open_reader(ckpt_dir_or_file, averaged=averaged))
 
 
 def load_variable(ckpt_dir_or_file: PathLike, name: str, *, averaged: bool = False) -> Tensor:
-    """One variable of a checkpoint. The ":0" that ends a name in TensorFlow may be left on."""
+    """Read one parameter or buffer of a checkpoint, as a CPU tensor.
+
+    Args:
+        ckpt_dir_or_file: A run's folder, which stands for its newest checkpoint that verifies; one
+            checkpoint; or a file in one. TensorFlow's checkpoints and SavedModels will do too.
+        name: The variable's name. The ":0" that ends a name in TensorFlow may be left on.
+        averaged: Whether to take its moving average, if it has one.
+
+    Raises:
+        CheckpointError: If there is no sound checkpoint, or it has no such variable.
+
+    Example:
+        >>> bias = sw.load_variable("runs/first", "0.bias")
+    """
     reader = open_reader(ckpt_dir_or_file, averaged=averaged)
     if isinstance(name, str) and name not in reader.shapes:
         name = name.removesuffix(":0")
@@ -76,6 +104,18 @@ def load_variable(ckpt_dir_or_file: PathLike, name: str, *, averaged: bool = Fal
 
 
 def list_variables(ckpt_dir_or_file: PathLike) -> list[tuple[str, list[int]]]:
-    """The name and shape of each variable, sorted by name."""
+    """The name and shape of each parameter and buffer of a checkpoint, sorted by name.
+
+    Args:
+        ckpt_dir_or_file: A run's folder, which stands for its newest checkpoint that verifies; one
+            checkpoint; or a file in one. TensorFlow's checkpoints and SavedModels will do too.
+
+    Raises:
+        CheckpointError: If there is no sound checkpoint.
+
+    Example:
+        >>> sw.list_variables("runs/first")[:2]
+        [('0.bias', [64]), ('0.weight', [64, 32])]
+    """
     shapes = open_reader(ckpt_dir_or_file).shapes
     return sorted((name, shape) for name, shape in shapes.items() if shape is not None)

@@ -20,7 +20,16 @@ from stepwell.errors import CheckpointError
 
 @dataclasses.dataclass(frozen=True)
 class WarmStart:
-    """What `init_from_checkpoint` did."""
+    """What `init_from_checkpoint` did. Print it for a summary.
+
+    Attributes:
+        path: The checkpoint that was read.
+        step: Its step, if that is known.
+        loaded: The checkpoint's name for each variable that was loaded, by the model's name.
+        skipped: The reason for each variable that was left as it was, by the model's name.
+        unused: The names in the checkpoint that were not read.
+        notes: What was guessed or converted, and should be checked once.
+    """
 
     path: str
     step: int | None

@@ -27,9 +27,18 @@ class Failure:
 
 
 class Coordinator:
-    """Lets any of a group of threads ask all of them to stop.
+    """Lets any of a group of threads ask all of them to stop, and carries its error to `join`.
 
-    An error of one of `clean_stop_exception_types`, by default `OutOfRangeError`, is only a stop.
+    Args:
+        clean_stop_exception_types: The errors that mean only a stop, and are not raised again. By
+            default that is `OutOfRangeError`.
+
+    Example:
+        >>> coordinator = sw.data.Coordinator()
+        >>> thread = threading.Thread(target=coordinator.wait_for_stop)
+        >>> thread.start()
+        >>> coordinator.request_stop()
+        >>> coordinator.join([thread])
     """
 
     def __init__(
@@ -51,9 +60,11 @@ class Coordinator:
         return self._joined
 
     def request_stop(self, ex: BaseException | tuple[Any, ...] | None = None) -> None:
-        """Ask the threads to stop. `join` raises the error, or `sys.exc_info()`, of the first ask.
+        """Ask the threads to stop.
 
-        After `join` nothing else would report the error, so it is raised here.
+        Args:
+            ex: An error, or `sys.exc_info()`. `join` raises that of the first request. After `join`
+                nothing else would report it, so it is raised here.
         """
         error = ex[1] if isinstance(ex, tuple) and len(ex) == 3 else ex
         if error is not None and not isinstance(error, BaseException):
@@ -86,11 +97,19 @@ class Coordinator:
             self.request_stop(error)
 
     def wait_for_stop(self, timeout: float | None = None) -> bool:
-        """Wait for a stop. Returns False if `timeout` seconds passed first."""
+        """Wait for a stop, and return whether one came.
+
+        Args:
+            timeout: The most seconds to wait. By default there is no limit.
+        """
         return wait(self._stop.wait, timeout)
 
     def register_thread(self, thread: threading.Thread) -> None:
-        """Have `join` wait for this thread too."""
+        """Have `join` wait for one more thread.
+
+        Args:
+            thread: The thread.
+        """
         with self._lock:
             self._threads.add(thread)
 
@@ -100,9 +119,15 @@ class Coordinator:
         stop_grace_period_secs: float = 120,
         ignore_live_threads: bool = False,
     ) -> None:
-        """Wait for these and the registered threads to end, then raise the first error.
+        """Wait for the threads to end, and then raise the first error that any of them reported.
 
-        Threads that outlast a stop by the grace period are an error too, unless they are ignored.
+        Args:
+            threads: Threads to wait for, besides the registered ones.
+            stop_grace_period_secs: How long the threads may take to end after a stop.
+            ignore_live_threads: Whether to return although some have outlasted that time.
+
+        Raises:
+            StepwellError: If a thread outlasts the grace period, and is not ignored.
         """
         grace = number("stop_grace_period_secs", stop_grace_period_secs, finite=False)
         given = set(threads or ())

@@ -12,8 +12,14 @@ from stepwell.formats.protos.cluster import ClusterDef
 class ClusterSpec:
     """The processes of a cluster, as named jobs of numbered tasks, each at a "host:port".
 
-    `cluster` is a `ClusterDef`, a `ClusterSpec`, or a dict from each job's name to its addresses:
-    a list, or a dict by task index, which may have gaps.
+    Args:
+        cluster: A `ClusterDef`, a `ClusterSpec`, or a dict from each job's name to its addresses: a
+            list, or a dict by task index, which may have gaps.
+
+    Example:
+        >>> cluster = sw.distributed.ClusterSpec({"worker": ["node0:2222", "node1:2222"]})
+        >>> cluster.task_address("worker", 1)
+        'node1:2222'
     """
 
     def __init__(self, cluster: Any) -> None:
@@ -34,15 +40,31 @@ class ClusterSpec:
         return list(self._jobs)
 
     def num_tasks(self, job_name: str) -> int:
-        """How many of the job's tasks have an address."""
+        """How many of the job's tasks have an address.
+
+        Args:
+            job_name: The job's name, such as "worker".
+        """
         return len(self._job(job_name))
 
     def task_indices(self, job_name: str) -> list[int]:
-        """The indices of the job's tasks, in rising order."""
+        """The indices of the job's tasks, in rising order.
+
+        Args:
+            job_name: The job's name, such as "worker".
+        """
         return list(self._job(job_name))
 
     def task_address(self, job_name: str, task_index: int) -> str:
-        """The "host:port" of one task."""
+        """The "host:port" of one task.
+
+        Args:
+            job_name: The job's name, such as "worker".
+            task_index: The task's number within it.
+
+        Raises:
+            ValueError: If there is no such job or task.
+        """
         tasks = self._job(job_name)
         if task_index not in tasks:
             raise ValueError(
@@ -51,7 +73,11 @@ class ClusterSpec:
         return tasks[task_index]
 
     def job_tasks(self, job_name: str) -> list[str | None]:
-        """The job's addresses by task index, with None in each gap."""
+        """The job's addresses by task index, with None in each gap.
+
+        Args:
+            job_name: The job's name, such as "worker".
+        """
         tasks = self._job(job_name)
         return [tasks.get(index) for index in range(max(tasks, default=-1) + 1)]
 

@@ -19,10 +19,18 @@ _WHAT = "the other ranks to call total()"
 
 
 def total(values: Any) -> Any:
-    """The sum over all ranks of a number, a tensor or a dict of them. All ranks must call it.
+    """Add up values over all ranks, as for an exact evaluation. All ranks must call it.
 
-    A key that a rank lacks counts as 0 there. Tensors are added in float64, and come back as int64,
-    float32 or float64. In a single process the result is `values`.
+    Args:
+        values: A number, a tensor, or a dict of them. A key that a rank lacks counts as 0 there.
+
+    Returns:
+        The sums, in the same form. Tensors are added in float64, and come back as int64, float32 or
+        float64. In a single process the result is `values`.
+
+    Example:
+        >>> sw.distributed.total({"right": 45, "seen": 50})
+        {'right': 45, 'seen': 50}
     """
     own = dict(_leaves(values, ()))
     if not is_distributed_run():

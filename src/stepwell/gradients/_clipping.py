@@ -16,7 +16,15 @@ _SMALLEST_FLOAT32 = torch.finfo(torch.float32).tiny
 
 
 def global_norm(tensors: Iterable[Tensor | None]) -> Tensor:
-    """The L2 norm of all `tensors` as one vector, in float32 or wider. None is skipped."""
+    """The Euclidean norm of several tensors as one vector, in float32 or wider.
+
+    Args:
+        tensors: Dense or sparse tensors. None is skipped.
+
+    Example:
+        >>> sw.gradients.global_norm([torch.tensor([3.0]), None, torch.tensor([4.0])])
+        tensor(5.)
+    """
     entries = [each for each in _each(tensors) if each is not None]
     return _global_norm(entries).to(_norm_dtype(entries))
 
@@ -27,10 +35,22 @@ def clip_by_global_norm(
     *,
     use_norm: float | Tensor | None = None,
 ) -> tuple[list[Tensor | None], Tensor]:
-    """Scale all `tensors` alike, to a global norm of at most `clip_norm`. None stays None.
+    """Scale several tensors alike, so that their global norm is at most `clip_norm`.
 
-    Returns them and their norm before clipping, which `use_norm` gives if it is already known.
-    A norm that is not finite turns every entry into NaN, so that the fault cannot go unseen.
+    A norm that is not finite turns every entry into NaN, so that the fault cannot go unseen. In a
+    training step, an optimizer's `clip_norm` clips without making copies.
+
+    Args:
+        tensors: Dense or sparse tensors. None stays None.
+        clip_norm: The limit.
+        use_norm: The global norm, if it is already known.
+
+    Returns:
+        A list of the scaled tensors, and their norm before clipping.
+
+    Example:
+        >>> sw.gradients.clip_by_global_norm([torch.tensor([6.0, 8.0])], 5.0)
+        ([tensor([3., 4.])], tensor(10.))
     """
     limit = _limit("clip_norm", clip_norm, single=True)
     given = _each(tensors)
@@ -48,7 +68,17 @@ def clip_by_global_norm(
 def clip_by_norm(
     tensor: Tensor, clip_norm: float | Tensor, *, axes: int | Sequence[int] | None = None
 ) -> Tensor:
-    """Scale `tensor` to an L2 norm of at most `clip_norm`. With `axes=1`, scale each row."""
+    """A copy of a tensor, scaled so that its Euclidean norm is at most `clip_norm`.
+
+    Args:
+        tensor: A dense or sparse tensor.
+        clip_norm: The limit. A tensor of limits is broadcast.
+        axes: The axes that the norm runs along, by default all. With 1, each row is scaled alone.
+
+    Example:
+        >>> sw.gradients.clip_by_norm(torch.tensor([6.0, 8.0]), 5.0)
+        tensor([3., 4.])
+    """
     entries = Entries("tensor", tensor)
     limit = entries.aligned("clip_norm", _limit("clip_norm", clip_norm))
     norm = entries.norm() if axes is None else entries.norms(_axes(axes, tensor.ndim))
@@ -56,14 +86,36 @@ def clip_by_norm(
 
 
 def clip_by_average_norm(tensor: Tensor, clip_norm: float | Tensor) -> Tensor:
-    """Scale `tensor` so that its L2 norm, over its number of elements, is at most `clip_norm`."""
+    """A copy of a tensor, scaled so that its norm over its number of elements meets a limit.
+
+    Args:
+        tensor: A dense or sparse tensor.
+        clip_norm: The limit.
+
+    Example:
+        >>> sw.gradients.clip_by_average_norm(torch.tensor([6.0, 8.0]), 2.5)
+        tensor([3., 4.])
+    """
     entries = Entries("tensor", tensor)
     limit = entries.aligned("clip_norm", _limit("clip_norm", clip_norm))
     return _scaled(entries, _scale(entries.norm() / max(tensor.numel(), 1), limit))
 
 
 def clip_by_value(tensor: Tensor, low: float | Tensor, high: float | Tensor) -> Tensor:
-    """Clamp each element to [`low`, `high`]. A sparse tensor gains no entries, and NaN stays."""
+    """A copy of a tensor with each element clamped. NaN stays NaN.
+
+    Args:
+        tensor: A dense tensor, or a sparse one, which gains no entries.
+        low: The lower bound. A tensor of bounds is broadcast.
+        high: The upper bound.
+
+    Raises:
+        ValueError: If `low` exceeds `high`.
+
+    Example:
+        >>> sw.gradients.clip_by_value(torch.tensor([-3.0, 0.5]), -1.0, 1.0)
+        tensor([-1.0000,  0.5000])
+    """
     entries = Entries("tensor", tensor, integers=True)
     lowest, highest = _bound("low", low, entries), _bound("high", high, entries)
     if not isinstance(low, Tensor) and not isinstance(high, Tensor) and low > high:

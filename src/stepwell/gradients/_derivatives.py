@@ -21,10 +21,28 @@ def gradients(
     stop_gradients: Tensors | None = None,
     unconnected_gradients: Literal["none", "zero"] = "none",
 ) -> list[Tensor | None]:
-    """The gradient of the sum of all `ys` for each of `xs`.
+    """Differentiate the sum of all `ys`, without writing any `.grad` or freeing the graph.
 
-    `grad_ys` weights each y, and `stop_gradients` are held constant. An x that no y depends on
-    gets None, or zeros. The results can be differentiated again, unless made under `no_grad`.
+    The results can be differentiated again, unless they are made under `torch.no_grad()`.
+
+    Args:
+        ys: A tensor, or several.
+        xs: The tensor or tensors to differentiate by. They may be intermediate results.
+        grad_ys: A weight for each y. None means ones.
+        stop_gradients: Tensors to hold constant in this call, although the graph is already built.
+        unconnected_gradients: What an x gets if no y depends on it: "none" or "zero".
+
+    Returns:
+        A list with the gradient for each x.
+
+    Raises:
+        ValueError: If an x does not require a gradient.
+
+    Example:
+        >>> x = torch.tensor(3.0, requires_grad=True)
+        >>> [gradient] = sw.gradients.gradients(x**2, x)
+        >>> gradient.item()
+        6.0
     """
     choice("unconnected_gradients", unconnected_gradients, ["none", "zero"])
     outputs, inputs = _tensors("ys", ys), _tensors("xs", xs)
@@ -57,9 +75,21 @@ def gradients(
 
 
 def hessians(ys: Tensors, xs: Tensors) -> list[Tensor]:
-    """The Hessian of the sum of all `ys` for each x alone, of shape `x.shape + x.shape`.
+    """The second derivatives of the sum of all `ys`, for each x alone.
 
     It takes one backward pass for each element of x.
+
+    Args:
+        ys: A tensor, or several.
+        xs: The tensor or tensors to differentiate by.
+
+    Returns:
+        A list with a tensor of shape `x.shape + x.shape` for each x.
+
+    Example:
+        >>> x = torch.ones(2, requires_grad=True)
+        >>> sw.gradients.hessians((x**2).sum(), x)[0].tolist()
+        [[2.0, 0.0], [0.0, 2.0]]
     """
     inputs = _tensors("xs", xs)
     with torch.enable_grad():

@@ -18,10 +18,21 @@ _T = TypeVar("_T")
 
 
 def quantize(model: _T, *, bits: int = 8) -> _T:
-    """Round the inputs and weights of dense and convolution layers, with moving ranges.
+    """Round the inputs and weights of dense and convolution layers, to train for few bits.
 
-    Gradients pass straight through. A torch module is changed in place and returned. A `Run` or a
-    GraphDef is left as it is, and a new one is returned.
+    Values stay floating-point, their ranges follow the data, and gradients pass straight through
+    the rounding.
+
+    Args:
+        model: A torch module, which is changed in place; or a `Run` or a GraphDef, which is left as
+            it is.
+        bits: The number of bits to round to.
+
+    Returns:
+        The same torch module, or a new `Run` or GraphDef.
+
+    Example:
+        >>> model = sw.graph.quantize(model, bits=8)
     """
     if integer("bits", bits, at_least=1) > 61:
         raise ValueError(f"bits must be at most 61, got {bits}")

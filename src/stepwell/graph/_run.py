@@ -108,13 +108,24 @@ class Run:
     def optimizer(self, *, name: str | None = None, strict: bool = True, **options: Any) -> Any:
         """The graph's own optimizer, with its settings, slots and step.
 
-        `name` chooses among several, and `options` replace what was found. What cannot be
-        recovered is a GraphError, or with `strict=False` a warning.
+        Args:
+            name: The name of a train op, to choose among several.
+            strict: Whether what cannot be recovered is an error. Otherwise it is left out, with a
+                warning.
+            **options: Arguments for the optimizer's constructor, in place of what was found.
+
+        Raises:
+            GraphError: If training would differ from the graph's. It names the cause.
         """
         return recover.optimizer(self._imported, name=name, strict=strict, **options)
 
     def optimizers(self, *, strict: bool = True, **options: Any) -> dict[str, Any]:
-        """Each of the graph's optimizers, by name. Its `losses` are the tensors it minimises."""
+        """Each of the graph's optimizers, by name. Its `losses` are the tensors it minimises.
+
+        Args:
+            strict: As for `optimizer`.
+            **options: As for `optimizer`. They apply to all.
+        """
         return recover.optimizers(self._imported, strict=strict, **options)
 
     def __repr__(self) -> str:

@@ -60,10 +60,12 @@ class Value:
 
     @property
     def per_element(self) -> bool:
+        """Whether it varies within a tensor, instead of being one number for all of it."""
         return bool(self.extent)
 
     @property
     def is_condition(self) -> bool:
+        """Whether it is the result of a comparison, instead of a number."""
         return self.op in COMPARISONS or self.op in LOGIC
 
     def __bool__(self) -> bool:
@@ -211,7 +213,16 @@ def global_norm(x: Value) -> Value:
 
 
 def norm(x: Value) -> Value:
-    """The Euclidean norm of `x` over its own tensor, summed in float64."""
+    """The Euclidean norm of a value over its own tensor, summed in float64.
+
+    Each level of norms costs one more pass over memory.
+
+    Args:
+        x: A value made from the weight, the gradient or a slot.
+
+    Raises:
+        TypeError: If `x` is only a setting or a number.
+    """
     if not as_value(x).per_element:
         raise TypeError("norm() needs a value made from the weight, the gradient or a slot")
     return Value("norm", x)
@@ -303,27 +314,51 @@ def _argument(name: str, value: Any) -> Any:
 
 
 def sqrt(x: Operand) -> Value:
-    """The square root of `x`."""
+    """The square root.
+
+    Args:
+        x: A value of a rule, or a number.
+    """
     return Value("sqrt", x)
 
 
 def where(condition: Value, if_true: Operand, if_false: Operand) -> Value:
-    """Choose by `condition`. A NaN on the side that is not chosen does no harm."""
+    """Choose for each element. A NaN on the side that is not chosen does no harm.
+
+    Args:
+        condition: A comparison, or several that are combined with `&`, `|` and `~`.
+        if_true: The value or number where it holds.
+        if_false: The value or number elsewhere.
+    """
     return Value("where", condition, if_true, if_false)
 
 
 def maximum(a: Operand, b: Operand) -> Value:
-    """The greater of the two, or NaN if either is NaN."""
+    """The greater of the two, or NaN if either is NaN.
+
+    Args:
+        a: A value of a rule, or a number.
+        b: Another.
+    """
     a = as_value(a)
     return where((a > b) | (a != a), a, b)
 
 
 def minimum(a: Operand, b: Operand) -> Value:
-    """The lesser of the two, or NaN if either is NaN."""
+    """The lesser of the two, or NaN if either is NaN.
+
+    Args:
+        a: A value of a rule, or a number.
+        b: Another.
+    """
     a = as_value(a)
     return where((a < b) | (a != a), a, b)
 
 
 def sign(x: Value) -> Value:
-    """-1, 0 or 1, or NaN if `x` is NaN."""
+    """-1, 0 or 1, or NaN if `x` is NaN.
+
+    Args:
+        x: A value of a rule.
+    """
     return where(x > 0, 1, where(x < 0, -1, x))

@@ -20,9 +20,16 @@ class ConvergenceWarning(UserWarning):
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class Fit:
-    """A fitted model, whose scores are `features @ weights + intercept`.
+    """A fitted linear model, whose scores are `features @ weights + intercept`.
 
-    `objective` is at most `gap` above the least that any model reaches.
+    Attributes:
+        weights: A float64 array. For a tensor of features it is a tensor on the same device:
+            float64 if they are, and otherwise float32.
+        intercept: The intercept, or 0.0 if none was fitted.
+        objective: The value of what was minimized.
+        gap: The duality gap. No model's objective is lower by more than this.
+        epochs: The visits to examples, over their number. Those that have settled are visited less.
+        converged: Whether the gap met `tol`.
     """
 
     weights: Any
@@ -46,11 +53,15 @@ def fit(
     max_epochs: int = 1000,
     seed: int = 0,
 ) -> Fit:
-    """Minimize sum_i c_i loss(x_i.w + b, y_i) + l1 |w|_1 + l2 / 2 |w|^2.
+    """Fit a linear model by stochastic dual coordinate ascent, which needs no learning rate.
+
+    It minimizes `sum(c * loss(x @ w + b, y)) + l1 * |w|_1 + l2 / 2 * |w|^2`. The method is by
+    Shalev-Shwartz and Zhang, "Stochastic Dual Coordinate Ascent Methods for Regularized Loss
+    Minimization" (2013).
 
     Args:
-        features: A row for each example: a SciPy sparse matrix, a NumPy array, or a dense or
-            sparse tensor. The weights are a tensor if this is one, and an array otherwise.
+        features: A row for each example: a SciPy sparse matrix, a NumPy array, or a dense or sparse
+            tensor.
         labels: 0 and 1, or -1 and 1, for a classifier. Counts or rates for "poisson".
         loss: "logistic", "hinge", "smooth_hinge", "squared" or "poisson".
         l1: The L1 penalty, which makes weights exactly zero.
@@ -60,6 +71,13 @@ def fit(
         tol: Stop when the duality gap is at most this fraction of the objective.
         max_epochs: Stop with a `ConvergenceWarning` after the work of this many passes.
         seed: Sets the order of the examples. The same seed gives the same bits.
+
+    Raises:
+        ValueError: If there are no examples, or the labels do not suit the loss.
+
+    Example:
+        >>> fitted = sw.linear.fit(x, (y == 0).float(), l2=10.0, intercept=True)
+        >>> scores = x @ fitted.weights + fitted.intercept
     """
     code = _losses.NAMES.index(_arguments.choice("loss", loss, _losses.NAMES))
     l1 = _arguments.number("l1", l1, at_least=0)

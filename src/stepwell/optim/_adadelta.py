@@ -15,7 +15,30 @@ from stepwell.optim._trace import Slots
 
 
 class Adadelta(DropIn, torch.optim.Adadelta):
-    """Adadelta (Zeiler, 2012); a drop-in for `torch.optim.Adadelta`."""
+    """Steps sized by the ratio of past steps to past gradients; a drop-in for torch's.
+
+    It is by Zeiler, "ADADELTA: An Adaptive Learning Rate Method" (2012).
+
+    Args:
+        params: Parameters, named parameters, or groups of them.
+        lr: A factor on each step: a number, or a function of the step. TensorFlow's default is
+            0.001.
+        rho: The decay of the mean squares of gradients and of steps. TensorFlow's default is 0.95.
+        eps: Added to both mean squares, under the root. TensorFlow's default is 1e-8.
+        weight_decay: The L2 penalty, which is added to the gradient.
+        foreach: Accepted for torch's sake. There is one implementation.
+        capturable: Must be False.
+        maximize: Whether to climb the gradient.
+        differentiable: Must be False.
+        convention: Whose defaults and numbers to follow: `"torch"` or `"tensorflow"`.
+        **options: The options of every optimizer, such as `clip_norm` and `ema_decay`.
+
+    Raises:
+        ValueError: If a setting is out of range.
+
+    Example:
+        >>> optimizer = sw.optim.Adadelta(model.parameters(), rho=0.95)
+    """
 
     def __init__(
         self,

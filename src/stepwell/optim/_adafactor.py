@@ -38,7 +38,7 @@ class Adafactor(DropIn, torch.optim.Adafactor):
         ValueError: If a setting is out of range.
 
     Example:
-        >>> optimizer = Adafactor(model.parameters(), lr=1e-2, clip_norm=1.0)
+        >>> optimizer = sw.optim.Adafactor(model.parameters(), lr=1e-2, clip_norm=1.0)
     """
 
     def __init__(

@@ -44,7 +44,8 @@ class Adagrad(DropIn, torch.optim.Adagrad):
         ValueError: If a setting is out of range.
 
     Example:
-        >>> optimizer = Adagrad(table.parameters(), lr=0.1, row_wise=True)
+        >>> table = torch.nn.Embedding(100_000, 16, sparse=True)
+        >>> optimizer = sw.optim.Adagrad(table.parameters(), lr=0.1, row_wise=True)
     """
 
     def __init__(

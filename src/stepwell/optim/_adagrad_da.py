@@ -15,9 +15,26 @@ from stepwell.optim._trace import Slots
 
 
 class AdagradDA(Regularised):
-    """Adagrad with dual averaging (Duchi, Hazan and Singer, 2011), for sparse linear models.
+    """Adagrad with dual averaging, for sparse linear models. It has TensorFlow's numbers.
 
-    It computes each weight from the slots alone, so its first step forgets a loaded weight.
+    It computes each weight from the slots alone, so its first step forgets a loaded weight. It is
+    by Duchi, Hazan and Singer, "Adaptive Subgradient Methods for Online Learning and Stochastic
+    Optimization" (2011).
+
+    Args:
+        params: Parameters, named parameters, or groups of them.
+        lr: The learning rate: a number, or a function of the step.
+        initial_accumulator_value: Where the sums of squared gradients start.
+        l1: The L1 penalty, which makes weights exactly zero.
+        l2: The L2 penalty, which is applied in closed form.
+        weight_decay: A further L2 penalty, which is added to the gradient.
+        **options: The options of every optimizer, such as `clip_norm` and `ema_decay`.
+
+    Raises:
+        ValueError: If a setting is out of range.
+
+    Example:
+        >>> optimizer = sw.optim.AdagradDA(model.parameters(), lr=0.1, l1=1e-4)
     """
 
     def __init__(

@@ -17,7 +17,32 @@ from stepwell.optim._trace import Slots
 
 
 class Adam(DropIn, torch.optim.Adam):
-    """Adam (Kingma and Ba, 2015); a drop-in for `torch.optim.Adam`."""
+    """Rates that follow the mean and the size of each weight's gradient; a drop-in for torch's.
+
+    It is by Kingma and Ba, "Adam: A Method for Stochastic Optimization" (2015).
+
+    Args:
+        params: Parameters, named parameters, or groups of them.
+        lr: The learning rate: a number, or a function of the step.
+        betas: The decays of the moving means of the gradient and of its square.
+        eps: Added to the root of the mean square, so that the step stays finite.
+        weight_decay: The L2 penalty, which is added to the gradient.
+        amsgrad: Whether to divide by the largest mean square so far (Reddi et al., 2018).
+        foreach: Accepted for torch's sake. There is one implementation.
+        maximize: Whether to climb the gradient.
+        capturable: Must be False.
+        differentiable: Must be False.
+        fused: Whether to unscale `GradScaler`'s gradients within the step.
+        decoupled_weight_decay: Whether to decay the weights directly, as `AdamW` does.
+        convention: Whose defaults and numbers to follow: `"torch"` or `"tensorflow"`.
+        **options: The options of every optimizer, such as `clip_norm` and `ema_decay`.
+
+    Raises:
+        ValueError: If a setting is out of range.
+
+    Example:
+        >>> optimizer = sw.optim.Adam(model.parameters(), lr=1e-3, clip_norm=1.0)
+    """
 
     def __init__(
         self,
@@ -76,7 +101,33 @@ class Adam(DropIn, torch.optim.Adam):
 
 
 class AdamW(Adam, torch.optim.AdamW):
-    """Adam with decoupled weight decay (Loshchilov and Hutter, 2019); a drop-in for torch's."""
+    """Adam with weight decay that bypasses the gradient; a drop-in for `torch.optim.AdamW`.
+
+    It is the usual first choice for a neural network. It is by Loshchilov and Hutter, "Decoupled
+    Weight Decay Regularization" (2019).
+
+    Args:
+        params: Parameters, named parameters, or groups of them.
+        lr: The learning rate: a number, or a function of the step.
+        betas: The decays of the moving means of the gradient and of its square.
+        eps: Added to the root of the mean square, so that the step stays finite.
+        weight_decay: Each step shrinks the weights by this fraction, times the learning rate.
+        amsgrad: Whether to divide by the largest mean square so far (Reddi et al., 2018).
+        maximize: Whether to climb the gradient.
+        foreach: Accepted for torch's sake. There is one implementation.
+        capturable: Must be False.
+        differentiable: Must be False.
+        fused: Whether to unscale `GradScaler`'s gradients within the step.
+        convention: Whose defaults and numbers to follow: `"torch"` or `"tensorflow"`.
+        **options: The options of every optimizer, such as `clip_norm` and `ema_decay`.
+
+    Raises:
+        ValueError: If a setting is out of range.
+
+    Example:
+        >>> rate = sw.schedules.warmup_stable_decay(1e-3, 10_000)
+        >>> optimizer = sw.optim.AdamW(model.parameters(), lr=rate, clip_norm=1.0, ema_decay=0.999)
+    """
 
     def __init__(
         self,

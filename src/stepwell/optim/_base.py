@@ -23,7 +23,7 @@ from stepwell.optim import _distributed_checkpoint, _state_dict
 from stepwell.optim._extras import AVERAGE, EXTRAS, LAST_UPDATE, LOW_BYTES, MASK, checked_mask
 from stepwell.optim._in_backward import InBackward, check_alone
 from stepwell.optim._master_weights import full_precision
-from stepwell.optim._options import OPTIONS, Options, checked_options
+from stepwell.optim._options import OPTIONS, Options, checked_options, with_options
 from stepwell.optim._quantised_slots import eight_bits_refused
 from stepwell.optim._rates import Group, Rates, first_rate
 from stepwell.optim._state import OptimizerState, StepInputs
@@ -33,7 +33,31 @@ from stepwell.optim._view import OptimizerView, UpdateRule, members_of, paramete
 
 
 class FusedOptimizer(Optimizer):
-    """An optimizer made from an element-wise `rule`, which is compiled along with the options."""
+    """The base of all of stepwell's optimizers, and of your own.
+
+    A subclass defines `rule`, the update of one element. That is compiled, along with the options,
+    into as few passes over memory as it allows.
+
+    Args:
+        params: Parameters, named parameters, or groups of them.
+        defaults: The settings of each group, which must include "lr".
+        **options: The options of every optimizer, such as `clip_norm` and `ema_decay`.
+
+    Raises:
+        TypeError: If an option is unknown.
+        ValueError: If one is out of range, or `defaults` has no "lr".
+
+    Example:
+        >>> class SignSGD(sw.optim.FusedOptimizer):
+        ...     def __init__(self, params, lr=1e-3, **options):
+        ...         super().__init__(params, dict(lr=lr), **options)
+        ...
+        ...     def rule(self, w, g, s, h):
+        ...         return w - h.lr * sw.optim.rules.sign(g)
+        >>> optimizer = SignSGD(model.parameters(), clip_norm=1.0)
+    """
+
+    __doc__ = with_options(__doc__)
 
     _always_counts: ClassVar[bool] = True  # keep state["step"] even if the rule never reads it
     _divides_by_rate: ClassVar[bool] = False
@@ -62,16 +86,42 @@ class FusedOptimizer(Optimizer):
         self._check_new_group(defaults)
         Optimizer.__init__(self, params, defaults)  # not that of a drop-in's torch class
 
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        if "**options" in (cls.__doc__ or ""):
+            cls.__doc__ = with_options(cls.__doc__)
+
     def rule(self, w: Weight, g: Value, s: Slots, h: Settings) -> Value:
-        """Return the new weight, given weight `w`, gradient `g`, slots `s` and settings `h`."""
+        """The update of one element. It runs on symbolic values, and its arithmetic is compiled.
+
+        Args:
+            w: The weight.
+            g: The gradient, after noise, multiplier and clipping.
+            s: The slots. Using `s.name` creates one, and the rule must assign it. `s.step` is the
+                number of this update, from 1.
+            h: The settings of the parameter's group, such as `h.lr`.
+
+        Returns:
+            The new weight.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define rule(self, w, g, s, h)")
 
     def initial_slot(self, name: str, param: Tensor, group: Group) -> Tensor | float:
-        """The value that a slot starts from."""
+        """The number or tensor that a slot starts from. Override it for any but zero.
+
+        Args:
+            name: The slot's name. It is also called for the counter, "step".
+            param: The parameter that the slot belongs to.
+            group: That parameter's group.
+        """
         return 0.0
 
     def check_settings(self, group: Group) -> None:
-        """Raise if a parameter group, new or loaded, has a setting that the rule cannot use."""
+        """Raise if a parameter group, new or loaded, has a setting that the rule cannot use.
+
+        Args:
+            group: The group, with the defaults filled in.
+        """
 
     @property
     def grad_norm(self) -> Tensor | None:
@@ -107,7 +157,14 @@ class FusedOptimizer(Optimizer):
 
     @with_step_hooks
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Update the parameters from their gradients, which stay as they are."""
+        """Update the parameters from their gradients, which stay as they are.
+
+        Args:
+            closure: A function that computes the loss and its gradients. It is called once, first.
+
+        Returns:
+            What `closure` returned, or None.
+        """
         loss = None
         if closure is not None:
             with torch.enable_grad():
@@ -132,7 +189,7 @@ class FusedOptimizer(Optimizer):
                 parameter's second gradient in a step, a `GradScaler`, or saving in mid-step.
 
         Example:
-            >>> optimizer = AdamW(model.parameters(), update_clip_norm=1.0)
+            >>> optimizer = sw.optim.AdamW(model.parameters(), update_clip_norm=1.0)
             >>> optimizer.step_in_backward()
             >>> model(inputs).sum().backward()
             >>> optimizer.step()
@@ -193,7 +250,7 @@ class FusedOptimizer(Optimizer):
             StepwellError: If the optimizer has no `ema_decay`, or this is inside `averaged()`.
 
         Example:
-            >>> optimizer = SGD(model.parameters(), lr=0.1, ema_decay=0.999)
+            >>> optimizer = sw.optim.SGD(model.parameters(), lr=0.1, ema_decay=0.999)
             >>> optimizer.average_buffers(model)
         """
         state = self._fused_state
@@ -209,9 +266,20 @@ class FusedOptimizer(Optimizer):
         self._stepper.forget()
 
     def set_mask(self, param: Tensor, mask: Any) -> None:
-        """Multiply each update of `param` by a copy of `mask`, of the same shape; None removes it.
+        """Multiply each update of a parameter by a mask, as for pruning.
 
         The slots are not masked. A weight whose mask is zero never moves, not even by decay.
+
+        Args:
+            param: One of the optimizer's parameters.
+            mask: A tensor of the same shape, which is copied. None removes the mask.
+
+        Raises:
+            ValueError: If `param` is not the optimizer's, or the mask has another shape.
+
+        Example:
+            >>> weight = model[0].weight
+            >>> optimizer.set_mask(weight, weight.abs() > 0.05)
         """
         name = self._label_of(param)
         if mask is not None:
@@ -223,7 +291,14 @@ class FusedOptimizer(Optimizer):
         extras[MASK] = mask
 
     def last_update(self, param: Tensor) -> Tensor:
-        """A copy of what the last update added to `param`, after clipping and the mask."""
+        """A copy of what the last update added to `param`, after clipping and the mask.
+
+        Args:
+            param: One of the optimizer's parameters.
+
+        Raises:
+            StepwellError: If the optimizer was made without `track_updates=True`.
+        """
         if not self._fused_state.options.track_updates:
             raise StepwellError("last_update() needs an optimizer made with track_updates=True")
         if (update := self._fused_state.extras.get(param, {}).get(LAST_UPDATE)) is not None:
@@ -241,7 +316,7 @@ class FusedOptimizer(Optimizer):
             ValueError: If `param` is not one of them.
 
         Example:
-            >>> optimizer = AdamW(model.parameters(), master_bits=32)
+            >>> optimizer = sw.optim.AdamW(model.parameters(), master_bits=32)
             >>> exact = {name: optimizer.master_weight(p) for name, p in model.named_parameters()}
         """
         state = self._fused_state
@@ -297,13 +372,20 @@ class FusedOptimizer(Optimizer):
         averages and the weights' low bits, is left out.
 
         Example:
-            >>> lean = AdamW(model.parameters(), state_dtype=torch.int8)
+            >>> lean = sw.optim.AdamW(model.parameters(), state_dtype=torch.int8)
             >>> torch.optim.AdamW(model.parameters()).load_state_dict(lean.torch_state_dict())
         """
         return _state_dict.in_float32(self._view(), self.state_dict())
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Load a copy of our state or torch's. Options and schedules stay as constructed."""
+        """Load a copy of our state or torch's. Options and schedules stay as constructed.
+
+        Args:
+            state_dict: What `state_dict()` returned, of this optimizer or of torch's namesake.
+
+        Raises:
+            ValueError: If the state does not fit the parameters. Nothing is changed then.
+        """
         if not isinstance(state_dict, Mapping):
             raise TypeError(f"state_dict must be a dict, as from state_dict(), got {state_dict!r}")
         loader = _state_dict.Loader(type(self).__name__, self.defaults)

@@ -19,10 +19,31 @@ from stepwell.optim._trace import Slots
 
 
 class Ftrl(Regularised):
-    """Follow the regularised leader, FTRL-Proximal (McMahan et al., 2013).
+    """Follow the regularised leader, for sparse linear models. It has TensorFlow's numbers.
 
-    It computes each weight from the slots alone, so its first step forgets a loaded weight. With
-    `warm_start`, the slots start where they give the present weights.
+    It computes each weight from the slots alone, so without `warm_start` its first step forgets a
+    loaded weight. It is by McMahan et al., "Ad Click Prediction: a View from the Trenches" (2013).
+
+    Args:
+        params: Parameters, named parameters, or groups of them.
+        lr: The learning rate, above zero: a number, or a function of the step.
+        lr_power: The power of the sum of squared gradients by which a weight's rate falls. Any but
+            -0.5 is many times slower.
+        initial_accumulator_value: Where the sums of squared gradients start.
+        l1: The L1 penalty, which makes weights exactly zero. It acts against the sum of all
+            gradients so far, so it weakens with each pass over the data.
+        l2: The L2 penalty, which acts against the same sum.
+        l2_shrinkage: An L2 penalty that joins each gradient, but not the sum of their squares.
+        beta: Added to the root of that sum, which damps a weight's first steps.
+        weight_decay: A further L2 penalty, which is added to the gradient.
+        warm_start: Whether the slots start where they give the present weights.
+        **options: The options of every optimizer, such as `clip_norm` and `ema_decay`.
+
+    Raises:
+        ValueError: If a setting is out of range.
+
+    Example:
+        >>> optimizer = sw.optim.Ftrl(model.parameters(), lr=0.1, l1=0.5, l2=1.0)
     """
 
     _divides_by_rate = True

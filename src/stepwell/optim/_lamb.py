@@ -16,9 +16,29 @@ from stepwell.optim._trace import Slots
 
 
 class LAMB(Layerwise):
-    """Adam with layer-wise rate scaling (You et al., 2020), for large batches.
+    """Adam with each tensor's update scaled to the norm of its weights, for very large batches.
 
-    The exclusions are regular expressions, searched in the names from `named_parameters()`.
+    It is by You et al., "Large Batch Optimization for Deep Learning: Training BERT in 76 minutes"
+    (2020).
+
+    Args:
+        params: Parameters, named parameters, or groups of them.
+        lr: The learning rate: a number, or a function of the step.
+        betas: The decays of the moving means of the gradient and of its square.
+        eps: Added to the root of the mean square, so that the step stays finite.
+        weight_decay: This times the weights is added to the update, before it is scaled.
+        exclude_from_weight_decay: Regular expressions for the names of parameters that get no
+            weight decay. They are searched in the names from `named_parameters()`.
+        exclude_from_layer_adaptation: The same for parameters whose rate is not scaled. If there
+            are none, those of `exclude_from_weight_decay` apply.
+        **options: The options of every optimizer, such as `clip_norm` and `ema_decay`.
+
+    Raises:
+        ValueError: If a setting is out of range.
+
+    Example:
+        >>> optimizer = sw.optim.LAMB(model.named_parameters(), lr=2e-3, weight_decay=0.01,
+        ...                           exclude_from_weight_decay=["bias", "norm"])
     """
 
     def __init__(

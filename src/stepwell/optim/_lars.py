@@ -16,9 +16,31 @@ from stepwell.optim._trace import Slots
 
 
 class LARS(Layerwise):
-    """Layer-wise adaptive rate scaling (You, Gitman and Ginsburg, 2017), for large batches.
+    """Momentum with each tensor's step scaled to the norm of its weights, for very large batches.
 
-    The exclusions are regular expressions, searched in the names from `named_parameters()`.
+    It is by You, Gitman and Ginsburg, "Large Batch Training of Convolutional Networks" (2017).
+
+    Args:
+        params: Parameters, named parameters, or groups of them.
+        lr: The learning rate: a number, or a function of the step.
+        momentum: The share of the last direction that is kept.
+        weight_decay: The L2 penalty, which is added to the gradient.
+        nesterov: Whether to look one step ahead.
+        eta: The trust coefficient: the step's norm as a fraction of the weights', at a rate of 1.
+        classic_momentum: Whether to scale each gradient before it enters the momentum. Otherwise
+            the momentum itself is scaled.
+        exclude_from_weight_decay: Regular expressions for the names of parameters that get no
+            weight decay. They are searched in the names from `named_parameters()`.
+        exclude_from_layer_adaptation: The same for parameters whose rate is not scaled. If there
+            are none, those of `exclude_from_weight_decay` apply.
+        **options: The options of every optimizer, such as `clip_norm` and `ema_decay`.
+
+    Raises:
+        ValueError: If a setting is out of range.
+
+    Example:
+        >>> optimizer = sw.optim.LARS(model.named_parameters(), lr=4.8, weight_decay=1e-6,
+        ...                           exclude_from_weight_decay=["bias", "bn"])
     """
 
     _always_counts = False

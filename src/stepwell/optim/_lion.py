@@ -31,7 +31,7 @@ class Lion(FusedOptimizer):
         ValueError: If a setting is out of range.
 
     Example:
-        >>> optimizer = Lion(model.parameters(), lr=1e-4, weight_decay=0.5)
+        >>> optimizer = sw.optim.Lion(model.parameters(), lr=1e-4, weight_decay=0.5)
     """
 
     def __init__(

@@ -38,11 +38,23 @@ class _Average:
 
 
 class ExponentialMovingAverage(SlotOwner):
-    """Each `apply` does average += (1 - decay) * (value - average), in float32 or wider.
+    """Keeps moving averages of any tensors, by TensorFlow's rules.
 
-    With `num_updates` the decay is at most (1 + num_updates) / (10 + num_updates). Either may be a
-    tensor or a callable, which is read at each `apply`. `zero_debias` corrects for a start from
-    zero, as Adam does; like TensorFlow's, it leaves the averages of parameters alone.
+    Each `apply` does average += (1 - decay) * (value - average), in float32 or wider. To average
+    only the weights, give the optimizer `ema_decay`, which does it within the step.
+
+    Args:
+        decay: A number, or a tensor or a function that is read at each `apply`.
+        num_updates: A count n, given in the same ways. The decay is then at most (1 + n) / (10 +
+            n), so that early averages keep up.
+        zero_debias: Whether to correct for a start from zero, as Adam does. As in TensorFlow, the
+            averages of parameters are left alone.
+        name: The last part of each average's name in a checkpoint.
+
+    Example:
+        >>> ema = sw.optim.ExponentialMovingAverage(0.9, zero_debias=True)
+        >>> ema.apply({"loss": loss})
+        >>> smoothed = ema.average("loss")
     """
 
     def __init__(
@@ -70,10 +82,14 @@ class ExponentialMovingAverage(SlotOwner):
         return self._name
 
     def apply(self, var_list: Variables | None = None) -> None:
-        """Update the averages of `var_list`; by default, of all the variables seen so far.
+        """Move the averages one step towards the present values.
 
-        A variable's average starts from its value. That of a computed value, such as a loss,
-        starts from zero; give it by name, as in `apply({"loss": loss})`.
+        A variable's average starts from its value. That of a computed value, such as a loss, starts
+        from zero; give it by name, as in `apply({"loss": loss})`.
+
+        Args:
+            var_list: A module, tensors, or a dict of tensors by name. By default it is all the
+                variables seen so far.
         """
         tensors = self._seen("var_list") if var_list is None else collect("var_list", var_list)
         decay = self._current_decay()
@@ -86,7 +102,11 @@ class ExponentialMovingAverage(SlotOwner):
                 _update(average.state, tensor, decay)
 
     def average(self, var: Tensor | str) -> Tensor | None:
-        """The live average of a tensor or of a name, or None if there is none."""
+        """The live average of a variable, or None if it has none.
+
+        Args:
+            var: The tensor, or its name.
+        """
         if isinstance(var, str):
             label, found = var, self._averages.get(var)
         else:
@@ -96,7 +116,11 @@ class ExponentialMovingAverage(SlotOwner):
         return found.state[_AVERAGE] if found else self._loaded.get(self._key(label))
 
     def average_name(self, var: Tensor) -> str:
-        """The name that the average of `var` has in a checkpoint, whether it exists yet or not."""
+        """The name that an average has in a checkpoint, whether it exists yet or not.
+
+        Args:
+            var: The tensor that is averaged.
+        """
         found = self._find(var)
         return self._key(
             found.label if found and found.named else required_name(var, "average_name")
@@ -107,8 +131,9 @@ class ExponentialMovingAverage(SlotOwner):
     ) -> dict[str, Tensor]:
         """Variables by the names of their averages, to load the averages in their place.
 
-        By default these are the variables seen so far. A module also gives its other tensors,
-        such as batch-norm statistics, under their own names.
+        Args:
+            moving_avg_variables: As for `apply`. A module also gives its other tensors, such as
+                batch-norm statistics, under their own names.
         """
         given, argument = moving_avg_variables, "moving_avg_variables"
         variables = self._seen(argument) if given is None else collect(argument, given)
@@ -131,7 +156,14 @@ class ExponentialMovingAverage(SlotOwner):
         }
 
     def load_state_dict(self, state_dict: Mapping[str, Tensor]) -> None:
-        """Replace all averages with copies. Each waits for its variable's first `apply`."""
+        """Replace all averages with copies. Each waits for its variable's first `apply`.
+
+        Args:
+            state_dict: What `state_dict()` returned.
+
+        Raises:
+            ValueError: If it is the state of other variables than those in use.
+        """
         for key, tensor in state_dict.items():
             if not any(key.endswith(self._key("") + end) for end in (_AVERAGE, _BIASED, _COUNT)):
                 raise ValueError(f"{key!r} is not the name of an average of {self._name!r}")

@@ -52,7 +52,8 @@ class Muon(DropIn, torch.optim.Muon):
         ValueError: If a setting is out of range, or a Muon group has a vector or a complex tensor.
 
     Example:
-        >>> optimizer = Muon(muon_groups(model), lr=8e-3, adjust_lr_fn="match_rms_adamw")
+        >>> optimizer = sw.optim.Muon(sw.optim.muon_groups(model), lr=8e-3,
+        ...                           adjust_lr_fn="match_rms_adamw")
     """
 
     _always_counts = False

@@ -40,8 +40,8 @@ def muon_groups(model: nn.Module, *, exclude: Patterns = None) -> list[dict[str,
         ValueError: If a pattern in `exclude` matches no name.
 
     Example:
-        >>> matrices, rest = muon_groups(model)
-        >>> optimizer = Muon([matrices, {**rest, "weight_decay": 0.0}], lr=8e-3)
+        >>> matrices, rest = sw.optim.muon_groups(model)
+        >>> optimizer = sw.optim.Muon([matrices, {**rest, "weight_decay": 0.0}], lr=8e-3)
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not its parameters, got {model!r}")

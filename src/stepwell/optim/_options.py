@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import hashlib
+import inspect
 from collections.abc import Callable
 from functools import partial
 from typing import Any, TypedDict
@@ -15,6 +16,31 @@ from stepwell._messages import did_you_mean
 
 
 class Options(TypedDict, total=False):
+    """Every optimizer takes these keywords. They apply to all its groups, and are off by default.
+
+    Attributes:
+        clip_norm: Scale all gradients so that their global norm is at most this.
+        clip_value: Clamp each element of the gradients to plus or minus this.
+        skip_nonfinite: Whether a step with a NaN or an infinite gradient is skipped. It then
+            changes no weight, slot, counter or average.
+        ema_decay: Keep a moving average of the weights, for `averaged()`. After each step it does
+            average += (1 - ema_decay) * (weight - average).
+        ema_warmup: Whether the average's n-th update uses a decay of at most (1 + n) / (10 + n).
+        update_clip_norm: Scale each tensor's update, weight decay included, so that its norm is
+            at most this.
+        track_updates: Whether to keep each tensor's last update, for `last_update`.
+        gradient_noise: Add this times a unit normal, cut at 2 either way, to each element of the
+            gradients.
+        state_dtype: `torch.bfloat16` halves the slots' memory, and `torch.int8` quarters it.
+            They are then rounded stochastically.
+        master_bits: 24 or 32, to keep the further bits that bfloat16 weights lack, in the place
+            of a float32 copy.
+        stochastic_rounding: Whether to round bfloat16 and float16 weights stochastically, so that
+            small updates add up.
+        seed: Decides the noise and the rounding, together with the step and the parameter's
+            position. So replicas agree, and torch's generators are not used.
+    """
+
     clip_norm: float | None
     clip_value: float | None
     skip_nonfinite: bool
@@ -27,6 +53,14 @@ class Options(TypedDict, total=False):
     master_bits: int | None
     stochastic_rounding: bool
     seed: int
+
+
+def with_options(docstring: str | None) -> str | None:
+    """An optimizer's docstring, followed by the options, so that `help()` explains them too."""
+    if not (docstring and Options.__doc__):  # as under python -OO
+        return docstring
+    options = inspect.cleandoc(Options.__doc__).replace("Attributes:", "Keyword Args:")
+    return f"{inspect.cleandoc(docstring)}\n\n{options}"
 
 
 @dataclasses.dataclass(frozen=True)

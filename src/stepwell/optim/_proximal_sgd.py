@@ -14,7 +14,24 @@ from stepwell.optim._trace import Slots
 
 
 class ProximalSGD(Regularised):
-    """Gradient descent with a proximal step for L1 and L2 (Duchi and Singer, 2009)."""
+    """Gradient descent with a proximal step, which gives exact zeros. It has TensorFlow's numbers.
+
+    It is by Duchi and Singer, "Efficient Learning using Forward-Backward Splitting" (2009).
+
+    Args:
+        params: Parameters, named parameters, or groups of them.
+        lr: The learning rate: a number, or a function of the step.
+        l1: The L1 penalty, which makes weights exactly zero.
+        l2: The L2 penalty, which is applied in closed form.
+        weight_decay: A further L2 penalty, which is added to the gradient.
+        **options: The options of every optimizer, such as `clip_norm` and `ema_decay`.
+
+    Raises:
+        ValueError: If a setting is out of range.
+
+    Example:
+        >>> optimizer = sw.optim.ProximalSGD(model.parameters(), lr=0.1, l1=1e-3)
+    """
 
     _always_counts = False
 

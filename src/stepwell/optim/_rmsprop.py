@@ -16,7 +16,32 @@ from stepwell.optim._trace import Slots
 
 
 class RMSprop(DropIn, torch.optim.RMSprop):
-    """RMSprop (Tieleman and Hinton, 2012); a drop-in for `torch.optim.RMSprop`."""
+    """Steps divided by the gradient's recent size; a drop-in for `torch.optim.RMSprop`.
+
+    It is from Tieleman and Hinton's lecture 6.5 in "Neural Networks for Machine Learning" (2012).
+
+    Args:
+        params: Parameters, named parameters, or groups of them.
+        lr: The learning rate: a number, or a function of the step.
+        alpha: The decay of the gradient's mean square. TensorFlow's default is 0.9.
+        eps: Added to the root of the mean square. TensorFlow adds it under the root, and its
+            default is 1e-10.
+        weight_decay: The L2 penalty, which is added to the gradient.
+        momentum: The share of the last direction that is kept.
+        centered: Whether to divide by the gradient's standard deviation instead (Graves, 2013).
+        capturable: Must be False.
+        foreach: Accepted for torch's sake. There is one implementation.
+        maximize: Whether to climb the gradient.
+        differentiable: Must be False.
+        convention: Whose defaults and numbers to follow: `"torch"` or `"tensorflow"`.
+        **options: The options of every optimizer, such as `clip_norm` and `ema_decay`.
+
+    Raises:
+        ValueError: If a setting is out of range.
+
+    Example:
+        >>> optimizer = sw.optim.RMSprop(model.parameters(), lr=1e-3, momentum=0.9)
+    """
 
     def __init__(
         self,

@@ -17,7 +17,31 @@ from stepwell.optim._trace import Slots
 
 
 class SGD(DropIn, torch.optim.SGD):
-    """Gradient descent with optional momentum; a drop-in for `torch.optim.SGD`."""
+    """Gradient descent with optional momentum; a drop-in for `torch.optim.SGD`.
+
+    Nesterov's momentum is as in Sutskever et al., "On the importance of initialization and momentum
+    in deep learning" (2013).
+
+    Args:
+        params: Parameters, named parameters, or groups of them.
+        lr: The learning rate: a number, or a function of the step.
+        momentum: The share of the last direction that is kept. With 0 there is no state.
+        dampening: The share of each gradient, after the first, that is left out of the momentum.
+        weight_decay: The L2 penalty, which is added to the gradient.
+        nesterov: Whether to look one step ahead. It needs momentum, and no dampening.
+        maximize: Whether to climb the gradient.
+        foreach: Accepted for torch's sake. There is one implementation.
+        differentiable: Must be False.
+        fused: Whether to unscale `GradScaler`'s gradients within the step.
+        convention: Whose defaults and numbers to follow: `"torch"` or `"tensorflow"`.
+        **options: The options of every optimizer, such as `clip_norm` and `ema_decay`.
+
+    Raises:
+        ValueError: If a setting is out of range.
+
+    Example:
+        >>> optimizer = sw.optim.SGD(model.parameters(), lr=0.1, momentum=0.9, nesterov=True)
+    """
 
     _always_counts = False
     _always_buffers = False

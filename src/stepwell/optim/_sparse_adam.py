@@ -17,7 +17,25 @@ from stepwell.optim._trace import Slots
 class SparseAdam(DropIn, torch.optim.SparseAdam):
     """Lazy Adam: only the rows that a sparse gradient touches move, and only their moments decay.
 
-    A drop-in for `torch.optim.SparseAdam` that takes dense gradients too.
+    It is a drop-in for `torch.optim.SparseAdam` that takes dense gradients too. The rule is that of
+    Kingma and Ba, "Adam: A Method for Stochastic Optimization" (2015).
+
+    Args:
+        params: Parameters, named parameters, or groups of them.
+        lr: The learning rate: a number, or a function of the step.
+        betas: The decays of the moving means of the gradient and of its square.
+        eps: Added to the root of the mean square, before its bias is corrected.
+        maximize: Whether to climb the gradient.
+        weight_decay: The L2 penalty, which is added to the gradient of the touched rows.
+        convention: Whose defaults and numbers to follow: `"torch"` or `"tensorflow"`.
+        **options: The options of every optimizer, such as `clip_norm` and `ema_decay`.
+
+    Raises:
+        ValueError: If a setting is out of range.
+
+    Example:
+        >>> table = torch.nn.Embedding(100_000, 16, sparse=True)
+        >>> optimizer = sw.optim.SparseAdam(table.parameters(), lr=1e-3)
     """
 
     def __init__(

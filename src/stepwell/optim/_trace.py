@@ -92,14 +92,17 @@ class Weight(Value):
 
     @property
     def ndim(self) -> int:
+        """The parameter's number of dimensions."""
         return self._asked().ndim
 
     @property
     def dtype(self) -> torch.dtype:
+        """The parameter's dtype."""
         return self._asked().dtype
 
     @property
     def is_cpu(self) -> bool:
+        """Whether the parameter is on the CPU."""
         return self._asked().device_type == "cpu"
 
     def _asked(self) -> Form:

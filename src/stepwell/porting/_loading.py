@@ -40,11 +40,35 @@ def load(
     partial: bool = False,
     averaged: bool = False,
 ) -> Report:
-    """Load a TensorFlow checkpoint's weights into `model`. On an error nothing is changed.
+    """Move a TensorFlow checkpoint onto a torch model, converting each layer's layout.
 
-    An `optimizer` gets the slots, the moving averages and the step. `assignment_map` takes names
-    or scopes in the checkpoint to those in the model, and the rest is guessed. `example`, an
-    input, or `flatten`, shapes by layer, settles which features are a flattened map.
+    Args:
+        path: A training folder, a checkpoint's prefix or one of its files, or a SavedModel.
+        model: A module, or a dict from the checkpoint's scopes to modules and from its names to
+            tensors. Such bare tensors are copied unchanged.
+        optimizer: An optimizer, or a list or a dict of them, to get the slots, the moving averages
+            and the step.
+        assignment_map: Takes names or scopes in the checkpoint to those in the model. The narrowest
+            entry decides, and the rest is guessed.
+        example: An input for the model, or a tuple or a dict of keywords. It shows which dense
+            layers take a flattened feature map, where the model's structure does not.
+        flatten: The same, stated: the (C, H, W) that each such layer takes, or None, by its name.
+        vocabularies: A `VocabInfo` for each variable whose vocabulary has changed, by its name in
+            the model.
+        forget_bias: That of TensorFlow 1's LSTM cells.
+        partial: Whether to leave a variable as it is if it is missing or does not fit.
+        averaged: Whether to load the moving averages as the weights. It takes no optimizer.
+
+    Returns:
+        A report. Returned from a session's `init`, it starts the session at the checkpoint's step,
+        if an optimizer was loaded.
+
+    Raises:
+        CheckpointError: If a variable or a slot is missing or does not fit. Nothing is changed
+            then.
+
+    Example:
+        >>> report = sw.porting.load("old_run", model, optimizer)
     """
     optimizers, partial = _slots.listed(optimizer), flag("partial", partial)
     if flag("averaged", averaged) and optimizers:

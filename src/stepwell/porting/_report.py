@@ -15,7 +15,19 @@ from stepwell.porting._variables import Variable
 
 @dataclasses.dataclass(frozen=True)
 class Report:
-    """What `load` or `save` did. Print it."""
+    """What `load` or `save` did. Print it, and read its notes once.
+
+    Attributes:
+        path: The checkpoint that was read or written.
+        step: Its step, if that is known.
+        resumes: Whether an optimizer was loaded. A session whose `init` returns such a report
+            begins at its step.
+        matched: The checkpoint's name for each variable, by the model's name.
+        slots: The slots and averages that came with each variable.
+        missing: The reason for each variable that was left as it was, by the model's name.
+        left_over: The names in the checkpoint that were not used.
+        notes: What was guessed or reordered, and the settings that are likely to differ.
+    """
 
     path: str
     step: int | None

@@ -56,11 +56,32 @@ def save(
     flatten: Stated | None = None,
     forget_bias: float = 1.0,
 ) -> Report:
-    """Write a TensorFlow checkpoint, and name it in its folder's `checkpoint` file.
+    """Write a torch model as a TensorFlow checkpoint, and name it in the `checkpoint` file.
 
-    Names are the layers' own, as in "conv1/kernel", or as `assignment_map` has them. With `like`,
-    a checkpoint of the graph that is to restore this one, they are matched as `load` matches them,
-    and whatever the model does not have is copied from there.
+    Args:
+        prefix: What the files' names begin with, such as "out/model.ckpt".
+        model: A module, or a dict of modules and tensors by their names in the checkpoint.
+        optimizer: An optimizer, or a list or a dict of them, whose slots and averages to write.
+        step: The global step. By default it is the optimizer's.
+        like: A checkpoint of the graph that is to restore this one. Names are matched against it as
+            `load` matches them, and whatever the model lacks is copied from it.
+        assignment_map: Takes names or scopes in the checkpoint to those in the model. By default
+            the names are the layers' own, as in "conv1/kernel".
+        example: An input for the model, or a tuple or a dict of keywords. It shows which dense
+            layers take a flattened feature map, where the model's structure does not.
+        flatten: The same, stated: the (C, H, W) that each such layer takes, or None, by its name.
+        forget_bias: That of TensorFlow 1's LSTM cells.
+
+    Returns:
+        A report of the names that were written.
+
+    Raises:
+        ValueError: If two variables would get the same name.
+
+    Example:
+        >>> report = sw.porting.save("out/model.ckpt", model, optimizer)
+        >>> report.matched["0.weight"]
+        '0/kernel'
     """
     optimizers, target = _slots.listed(optimizer), as_text("prefix", prefix)
     folder, base = os.path.split(target)

@@ -16,11 +16,21 @@ Vocabulary: TypeAlias = str | os.PathLike[str] | Sequence[str | bytes]
 
 
 class VocabInfo(NamedTuple):
-    """A vocabulary is a file with a word on each line, or a list of words.
+    """Describes a change of vocabulary, so that each word's row follows it to its new place.
 
-    The variable has `new_vocab_size + num_oov_buckets` entries along `axis` of TensorFlow's
-    layout. Those that `old_vocab` lacks, or has after its first `old_vocab_size` words, and the
-    buckets come from `backup_initializer(shape)`, or are zero.
+    Attributes:
+        new_vocab: The model's vocabulary: a file with a word on each line, or a list of words.
+        new_vocab_size: How many of its words the variable has entries for.
+        num_oov_buckets: How many entries follow those, for unknown words.
+        old_vocab: The checkpoint's vocabulary, in either form.
+        old_vocab_size: How many of its first words to use, or -1 for all.
+        backup_initializer: A function from a shape to the entries of new words and of the buckets.
+            By default they are zero.
+        axis: The axis that has an entry for each word, in TensorFlow's layout. It is 1 for an
+            output layer's classes.
+
+    Example:
+        >>> words = sw.porting.VocabInfo("new.txt", 50_000, 10, old_vocab="old.txt")
     """
 
     new_vocab: Vocabulary

@@ -11,7 +11,21 @@ Part = Callable[[int], float] | float
 
 
 def warmup(schedule: Part, steps: int, *, start: float = 0.0) -> Schedule:
-    """Rise in a line from `start` for `steps` steps, then run `schedule` from its step 0."""
+    """Rise in a line to the first rate of `schedule`, and then run that from its step 0.
+
+    Args:
+        schedule: A schedule, any function of the step, or a constant rate.
+        steps: The length of the rise.
+        start: The rate at step 0.
+
+    Raises:
+        ValueError: If a number is out of range.
+
+    Example:
+        >>> rate = sw.schedules.warmup(sw.schedules.cosine_decay(0.5, 900), 100)
+        >>> rate(50), rate(100), rate(1000)
+        (0.25, 0.5, 0.0)
+    """
     return Schedule(
         _warmup,
         schedule=_checked("schedule", schedule),
@@ -27,7 +41,19 @@ def _warmup(step: int, schedule: Part, steps: int, start: float) -> float:
 
 
 def floor(schedule: Part, minimum: float) -> Schedule:
-    """Follow `schedule`, but never go below `minimum`."""
+    """Follow `schedule`, but never go below `minimum`.
+
+    Args:
+        schedule: A schedule, any function of the step, or a constant rate.
+        minimum: The lowest rate.
+
+    Raises:
+        ValueError: If a number is out of range.
+
+    Example:
+        >>> sw.schedules.floor(sw.schedules.cosine_decay(0.5, 100), 0.01)(100)
+        0.01
+    """
     return Schedule(
         _floor,
         schedule=_checked("schedule", schedule),
@@ -40,7 +66,20 @@ def _floor(step: int, schedule: Part, minimum: float) -> float:
 
 
 def join(schedules: Iterable[Part], boundaries: Iterable[int]) -> Schedule:
-    """Run `schedules` in turn. At each boundary the next one starts, from its own step 0."""
+    """Run `schedules` in turn. At each boundary the next one starts, from its own step 0.
+
+    Args:
+        schedules: Schedules, functions of the step, or constant rates.
+        boundaries: The first step of each schedule but the first, in rising order.
+
+    Raises:
+        ValueError: If the boundaries do not rise, or are not one fewer than the schedules.
+
+    Example:
+        >>> rate = sw.schedules.join([0.5, sw.schedules.cosine_decay(0.5, 100)], [900])
+        >>> rate(899), rate(950)
+        (0.5, 0.25)
+    """
     parts = [
         _checked(f"schedules[{i}]", part) for i, part in enumerate(listed("schedules", schedules))
     ]

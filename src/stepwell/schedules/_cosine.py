@@ -11,7 +11,21 @@ from stepwell.schedules._schedule import Schedule
 
 
 def cosine_decay(lr: float, decay_steps: float, alpha: float = 0.0) -> Schedule:
-    """Fall from `lr` to `alpha * lr` along half a cosine wave, and stay there."""
+    """Fall from `lr` to `alpha * lr` along half a cosine wave, and stay there.
+
+    Args:
+        lr: The rate at step 0.
+        decay_steps: The length of the fall.
+        alpha: The last rate, as a fraction of `lr`.
+
+    Raises:
+        ValueError: If a number is out of range.
+
+    Example:
+        >>> rate = sw.schedules.cosine_decay(0.5, 100)
+        >>> rate(0), rate(50), rate(100)
+        (0.5, 0.25, 0.0)
+    """
     return Schedule(
         _cosine_decay,
         lr=written("lr", lr, at_least=0),
@@ -27,7 +41,25 @@ def _cosine_decay(step: float, lr: float, decay_steps: float, alpha: float) -> f
 def cosine_decay_restarts(
     lr: float, first_decay_steps: float, t_mul: float = 2.0, m_mul: float = 1.0, alpha: float = 0.0
 ) -> Schedule:
-    """Cosine decays in a row (SGDR), each `t_mul` times as long and `m_mul` times as high."""
+    """Cosine decays in a row, each of which starts high again.
+
+    It is by Loshchilov and Hutter, "SGDR: Stochastic Gradient Descent with Warm Restarts" (2017).
+
+    Args:
+        lr: The rate at step 0.
+        first_decay_steps: The length of the first period.
+        t_mul: Each period is this many times as long as the one before.
+        m_mul: Each period is this many times as high as the one before.
+        alpha: The lowest rate, as a fraction of `lr`.
+
+    Raises:
+        ValueError: If a number is out of range.
+
+    Example:
+        >>> rate = sw.schedules.cosine_decay_restarts(0.5, 100)
+        >>> rate(0), rate(50), rate(100), rate(300)
+        (0.5, 0.25, 0.5, 0.5)
+    """
     return Schedule(
         _cosine_decay_restarts,
         lr=written("lr", lr, at_least=0),
@@ -67,7 +99,25 @@ def _log(value: Fraction) -> float:
 def linear_cosine_decay(
     lr: float, decay_steps: float, num_periods: float = 0.5, alpha: float = 0.0, beta: float = 0.001
 ) -> Schedule:
-    """A falling line times `num_periods` cosine waves (Bello et al., 2017)."""
+    """A falling line times a cosine wave.
+
+    It is by Bello et al., "Neural Optimizer Search with Reinforcement Learning" (2017).
+
+    Args:
+        lr: The scale of the rate.
+        decay_steps: The length of the fall, after which the rate stays.
+        num_periods: How many whole waves fit into it.
+        alpha: Added to the line, which falls from 1 to 0.
+        beta: Added to the product, so that the rate ends above zero.
+
+    Raises:
+        ValueError: If a number is out of range.
+
+    Example:
+        >>> rate = sw.schedules.linear_cosine_decay(1.0, 100, beta=0)
+        >>> rate(0), rate(50)
+        (1.0, 0.25)
+    """
     return Schedule(
         _linear_cosine_decay,
         lr=written("lr", lr, at_least=0),
@@ -98,7 +148,22 @@ def noisy_linear_cosine_decay(
 ) -> Schedule:
     """`linear_cosine_decay` with fading normal noise on its line, cut off at a rate of 0.
 
-    The noise depends only on `seed` and the step, so all ranks and resumed runs see the same.
+    Args:
+        lr: The scale of the rate.
+        decay_steps: The length of the fall.
+        initial_variance: The noise's variance at step 0.
+        variance_decay: At step t, the variance is divided by (1 + t) to this power.
+        num_periods: How many whole waves fit into the fall.
+        alpha: Added to the line, which falls from 1 to 0.
+        beta: Added to the product of line and wave.
+        seed: The noise depends only on this and the step, so all ranks and resumed runs see the
+            same rates.
+
+    Raises:
+        ValueError: If a number is out of range.
+
+    Example:
+        >>> rate = sw.schedules.noisy_linear_cosine_decay(0.1, 1000, seed=3)
     """
     return Schedule(
         _noisy_linear_cosine_decay,

@@ -11,7 +11,22 @@ from stepwell.schedules._schedule import Schedule
 def exponential_decay(
     lr: float, decay_steps: float, decay_rate: float, staircase: bool = False
 ) -> Schedule:
-    """Multiply `lr` by `decay_rate` every `decay_steps`: smoothly, or at once with `staircase`."""
+    """Multiply the rate by `decay_rate` every `decay_steps`.
+
+    Args:
+        lr: The rate at step 0.
+        decay_steps: The length of a period.
+        decay_rate: The factor for each period.
+        staircase: Whether the rate drops at the end of each period, instead of smoothly.
+
+    Raises:
+        ValueError: If a number is out of range.
+
+    Example:
+        >>> rate = sw.schedules.exponential_decay(0.1, 100, 0.5, staircase=True)
+        >>> rate(99), rate(100), rate(200)
+        (0.1, 0.05, 0.025)
+    """
     return Schedule(
         _exponential_decay,
         lr=written("lr", lr, at_least=0),
@@ -30,7 +45,21 @@ def _exponential_decay(
 def natural_exp_decay(
     lr: float, decay_steps: float, decay_rate: float, staircase: bool = False
 ) -> Schedule:
-    """Multiply `lr` by exp(-decay_rate) every `decay_steps`."""
+    """Multiply the rate by exp(-decay_rate) every `decay_steps`.
+
+    Args:
+        lr: The rate at step 0.
+        decay_steps: The length of a period.
+        decay_rate: How far the rate's logarithm falls in each period.
+        staircase: Whether the rate drops at the end of each period, instead of smoothly.
+
+    Raises:
+        ValueError: If a number is out of range.
+
+    Example:
+        >>> round(sw.schedules.natural_exp_decay(1.0, 100, 1.0)(100), 3)
+        0.368
+    """
     return Schedule(
         _natural_exp_decay,
         lr=written("lr", lr, at_least=0),
@@ -49,7 +78,22 @@ def _natural_exp_decay(
 def inverse_time_decay(
     lr: float, decay_steps: float, decay_rate: float, staircase: bool = False
 ) -> Schedule:
-    """Divide `lr` by a number that starts at 1 and grows by `decay_rate` every `decay_steps`."""
+    """Divide the rate by a number that starts at 1 and grows in a line.
+
+    Args:
+        lr: The rate at step 0.
+        decay_steps: The length of a period.
+        decay_rate: How much the divisor grows in each period.
+        staircase: Whether the rate drops at the end of each period, instead of smoothly.
+
+    Raises:
+        ValueError: If a number is out of range.
+
+    Example:
+        >>> rate = sw.schedules.inverse_time_decay(0.1, 100, 1.0)
+        >>> rate(100), rate(300)
+        (0.05, 0.025)
+    """
     return Schedule(
         _inverse_time_decay,
         lr=written("lr", lr, at_least=0),
@@ -72,9 +116,23 @@ def polynomial_decay(
     power: float = 1.0,
     cycle: bool = False,
 ) -> Schedule:
-    """Go from `lr` to `end_learning_rate` in `decay_steps`, and stay there.
+    """Go from `lr` to `end_learning_rate`, by default in a straight line, and stay there.
 
-    With `cycle` the end moves on by `decay_steps` whenever it is passed, so the rate jumps up.
+    Args:
+        lr: The rate at step 0.
+        decay_steps: The length of the fall.
+        end_learning_rate: The last rate.
+        power: The power of the remaining fraction of the fall.
+        cycle: Whether the end moves on by `decay_steps` whenever it is passed, so that the rate
+            jumps up.
+
+    Raises:
+        ValueError: If a number is out of range.
+
+    Example:
+        >>> rate = sw.schedules.polynomial_decay(0.1, 100, end_learning_rate=0.0)
+        >>> rate(50), rate(500)
+        (0.05, 0.0)
     """
     return Schedule(
         _polynomial_decay,

@@ -10,7 +10,20 @@ from stepwell.schedules._schedule import Schedule
 
 
 def piecewise_constant(boundaries: Iterable[float], values: Iterable[float]) -> Schedule:
-    """`values[0]` up to and including step `boundaries[0]`, then `values[1]`, and so on."""
+    """A constant rate between each two boundaries.
+
+    Args:
+        boundaries: The last step of each piece but the last, in rising order, as in TensorFlow.
+        values: The rate of each piece.
+
+    Raises:
+        ValueError: If the boundaries do not rise, or are not one fewer than the values.
+
+    Example:
+        >>> rate = sw.schedules.piecewise_constant([100, 200], [0.1, 0.01, 0.001])
+        >>> rate(100), rate(101)
+        (0.1, 0.01)
+    """
     boundaries = ascending("boundaries", boundaries)
     values = each_written("values", values, at_least=0)
     check_one_per_piece("values", len(values), len(boundaries))
@@ -30,7 +43,22 @@ def shifted_piecewise(
     *,
     fractions: Iterable[float] = (0.25, 0.5, 0.75, 0.9),
 ) -> Schedule:
-    """Multiply `lr` by `decay_rate` after each of the `fractions` of a run of `max_steps`."""
+    """Drop the rate at fixed fractions of a run, whatever its length.
+
+    Args:
+        lr: The rate at step 0.
+        max_steps: The length of the run.
+        decay_rate: The factor of each drop.
+        fractions: The fractions of the run after which the rate drops.
+
+    Raises:
+        ValueError: If a number is out of range.
+
+    Example:
+        >>> rate = sw.schedules.shifted_piecewise(0.1, 1000, 0.5)
+        >>> rate(250), rate(251), rate(501)
+        (0.1, 0.05, 0.025)
+    """
     return Schedule(
         _shifted_piecewise,
         lr=written("lr", lr, at_least=0),

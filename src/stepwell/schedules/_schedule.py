@@ -19,7 +19,7 @@ class Schedule:
     times a schedule is a schedule too.
 
     Example:
-        >>> rate = cosine_decay(0.5, 100)
+        >>> rate = sw.schedules.cosine_decay(0.5, 100)
         >>> rate(50), (0.1 * rate)(50)
         (0.25, 0.025)
     """

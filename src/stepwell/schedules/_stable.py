@@ -28,7 +28,7 @@ def warmup_stable_decay(
         ValueError: If a number is negative, or the two fractions add up to more than 1.
 
     Example:
-        >>> rate = warmup_stable_decay(0.01, 1000)
+        >>> rate = sw.schedules.warmup_stable_decay(0.01, 1000)
         >>> rate(25), rate(500), rate(900)
         (0.005, 0.01, 0.005)
     """

@@ -101,9 +101,10 @@ class Session:
         SystemExit: After SIGTERM, SIGUSR1 or Ctrl-C, once the step is finished and saved.
 
     Example:
-        with Session("runs/first", model=model, optimizer=optimizer, data=loader, epochs=3) as s:
-            for x, y in s:
-                s.minimize(F.cross_entropy(model(x), y))
+        >>> with sw.Session("runs/first", model=model, optimizer=optimizer, data=loader,
+        ...                 epochs=3) as session:
+        ...     for x, y in session:
+        ...         session.minimize(F.cross_entropy(model(x), y))
     """
 
     def __init__(
@@ -366,11 +367,29 @@ class Session:
                 loop.save(background=False)
 
     def on_close(self, callback: Callable[[], object]) -> None:
-        """Call `callback` when the `with` block is left, with or without an exception."""
+        """Register a clean-up for when the `with` block is left, with or without an exception.
+
+        Args:
+            callback: A function without arguments.
+        """
         self._entered().callback(callback)
 
     def log(self, values: Mapping[str, Any] | None = None, /, **named: Any) -> None:
-        """Record numbers or one-element tensors for this step."""
+        """Record numbers for this step. They go to `metrics`, the summaries and the checkpoints.
+
+        A name that is logged several times in a step, or on several ranks, reads as the mean.
+
+        Args:
+            values: Numbers or one-element tensors by name, for names that cannot be keywords.
+            **named: The same, as keywords.
+
+        Example:
+            >>> with sw.Session(model=model, optimizer=optimizer, data=loader, epochs=1) as session:
+            ...     for x, y in session:
+            ...         logits = model(x)
+            ...         session.log(accuracy=(logits.argmax(1) == y).float().mean())
+            ...         session.minimize(F.cross_entropy(logits, y))
+        """
         loop, step = self._loop, self._train_state.step
         named = {**values, **named} if values else named
         if self._current.micro_batches:
@@ -410,8 +429,11 @@ class Session:
             NonFiniteError: As the session's `on_nonfinite` says.
 
         Example:
-            loss = F.cross_entropy(logits, labels, ignore_index=-100)
-            session.minimize(loss, weight=(labels != -100).sum())
+            >>> with sw.Session(model=model, optimizer=optimizer, data=loader, epochs=1,
+            ...                 accumulate=2) as session:
+            ...     for x, y in session:
+            ...         loss = F.cross_entropy(model(x), y, ignore_index=-100)
+            ...         session.minimize(loss, weight=(y != -100).sum())
         """
         if self._precision.mixed:
             self._precision.note_loss(loss)
@@ -426,6 +448,19 @@ class Session:
 
         After a RecoverableError, a ConnectionError or a TimeoutError, the last checkpoint is
         restored and the call repeated.
+
+        Args:
+            function: Does all the work of the step, since saves are made before `run` returns.
+            *args: Passed to `function`.
+            **kwargs: Passed to `function`, along with `feed`.
+
+        Returns:
+            What `function` returned.
+
+        Example:
+            >>> with sw.Session(model=model, optimizer=optimizer, max_steps=3) as session:
+            ...     while not session.should_stop():
+            ...         session.run(lambda: session.minimize(F.cross_entropy(model(x), y)))
         """
         if self._cleanup is None:
             self._entered()

@@ -37,15 +37,33 @@ class EventWriter(Writer):
         self._present: set[str] | None = None
 
     def scalar(self, name: str, value: Any, step: int) -> None:
-        """Record a number or a one-element tensor, in float32 as TensorBoard keeps it."""
+        """Record a number, in float32 as TensorBoard keeps it.
+
+        Args:
+            name: The curve's name.
+            value: A number, or a tensor of one element.
+            step: The step that it belongs to.
+        """
         self._add(name, step, simple_value=scalar_of(name, value))
 
     def histogram(self, name: str, values: Any, step: int) -> None:
-        """Record the spread of a tensor, an array or a list. NaN and infinities are left out."""
+        """Record how values are spread. NaN and infinities are left out.
+
+        Args:
+            name: The histogram's name.
+            values: A tensor, an array or a list.
+            step: The step that it belongs to.
+        """
         self._add(name, step, histo=histogram_of(name, values))
 
     def text(self, name: str, text: str, step: int) -> None:
-        """Record a string, which TensorBoard shows as Markdown."""
+        """Record a string, which TensorBoard shows as Markdown.
+
+        Args:
+            name: The name to show it under.
+            text: The string.
+            step: The step that it belongs to.
+        """
         if not isinstance(text, str):
             raise TypeError(f"The text {name!r} must be a string, got {text!r}")
         encoded = text.encode(errors="backslashreplace")
@@ -59,7 +77,11 @@ class EventWriter(Writer):
         )
 
     def rewind(self, step: int) -> None:
-        """Hide what the folder holds from `step` on. Call it at each start, the first one too."""
+        """Hide what the folder holds from `step` on. Call it at each start, the first one too.
+
+        Args:
+            step: The first step whose values are void.
+        """
         step = integer("step", step)
         with self._lock:
             self._check_open()
@@ -77,6 +99,7 @@ class EventWriter(Writer):
                 self._file.sync()
 
     def close(self) -> None:
+        """Close the file, as leaving the `with` block does."""
         with self._lock:
             self._closed = True
             self._close_file()

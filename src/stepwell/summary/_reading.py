@@ -20,7 +20,15 @@ from stepwell.formats.records import MAX_RECORD_BYTES, CutRecordError, RecordErr
 
 
 class Scalar(NamedTuple):
-    """A row of the table that `read_scalars` returns."""
+    """A row of the table that `read_scalars` returns.
+
+    Attributes:
+        run: The event file's folder, relative to the path that was read.
+        tag: The curve's name.
+        step: The value's step.
+        value: The number.
+        wall_time: When it was written, as a Unix time.
+    """
 
     run: str  # the file's folder, below the one given; "." for that one
     tag: str
@@ -32,7 +40,19 @@ class Scalar(NamedTuple):
 def summary_iterator(
     path: str | os.PathLike[str], *, max_record_bytes: int = MAX_RECORD_BYTES
 ) -> Iterator[Any]:
-    """Yield each Event proto of one file. A cut or a fault raises DataError when it is reached."""
+    """Yield each Event proto of one event file, be it stepwell's or TensorFlow's.
+
+    Args:
+        path: The file.
+        max_record_bytes: The limit on the size of an event.
+
+    Raises:
+        DataError: When a cut or a fault is reached. It names the offset.
+
+    Example:
+        >>> file = next(pathlib.Path("runs/first").glob("events.out.tfevents.*"))
+        >>> steps = [event.step for event in sw.summary.summary_iterator(file)]
+    """
     file = _given(path)
     if file.is_dir():
         found = [str(each) for each in event_files(file)[:3]]
@@ -43,10 +63,22 @@ def summary_iterator(
 
 
 def read_scalars(path: str | os.PathLike[str]) -> list[Scalar]:
-    """The scalars of a file, or of all the event files in and below a folder, as written.
+    """Read the curves of event files, be they stepwell's or TensorFlow's.
 
-    Values that a restart undid are left out. A file that is cut or damaged part of the way gives
-    a warning, and its values up to there. `pandas.DataFrame` takes the result as it is.
+    Values that a restart undid are left out. A file that is cut or damaged part of the way gives a
+    warning, and its values up to there.
+
+    Args:
+        path: An event file, or a folder, in and below which all are read.
+
+    Returns:
+        A row for each value, in the order written. `pandas.DataFrame` takes the list as it is.
+
+    Raises:
+        DataError: If the folder holds no event file.
+
+    Example:
+        >>> losses = [row.value for row in sw.summary.read_scalars("runs") if row.tag == "loss"]
     """
     root = _given(path)
     runs: dict[str, list[Scalar | int]] = {}  # a number is the step at which training restarted

@@ -26,11 +26,26 @@ def hash_buckets(
     mask_value: bytes | str | int | None = None,
     drop_missing: bool = False,
 ) -> Tensor | Ragged:
-    """The bucket of each string or integer, as `string_to_hash_bucket_fast` gives it.
+    """Hash strings or integers into ids, as TensorFlow's `string_to_hash_bucket_fast` does.
 
-    Integers are hashed as their decimal text. `salt` and `mask_value` are those of Keras's
-    `Hashing`. `drop_missing` leaves "" and -1 out of a fixed-length feature, as feature columns
-    do, so that its length varies.
+    Args:
+        feature: Strings or integers, as a tensor, an array, nested lists or a `Ragged`. Integers
+            are hashed as their decimal text.
+        num_buckets: The number of ids.
+        salt: One integer or two, to hash with SipHash as Keras's `Hashing` then does.
+        mask_value: A value that gets id 0, while all others share the rest.
+        drop_missing: Whether to leave "" and -1 out of a fixed-length feature, as feature columns
+            do. The result is then a `Ragged`.
+
+    Returns:
+        The ids in int64, laid out as `feature` is.
+
+    Raises:
+        TypeError: If the feature holds floats.
+
+    Example:
+        >>> sw.data.hash_buckets(["Hello", "TensorFlow", "2.x"], 3)
+        tensor([0, 2, 2])
     """
     count = _below("num_buckets", num_buckets, 2**63, at_least=1)
     column = as_column("feature", feature)
@@ -50,10 +65,21 @@ def hash_buckets(
 def hash_cross(
     features: Sequence[Any], num_buckets: int, *, hash_key: int | None = None
 ) -> Tensor | Ragged:
-    """The bucket of each combination of one value from every feature, as `crossed_column` gives.
+    """Hash each combination of one value from every feature, as `crossed_column` does.
 
-    If any feature's length varies, so does the result's. With 0 buckets the hashes are only made
-    to fit in int64.
+    Args:
+        features: A list of features with equally many rows. Their order changes the ids.
+        num_buckets: The number of ids. With 0 the hashes are only made to fit in int64.
+        hash_key: The key of the hash. None and 0 give TensorFlow's default.
+
+    Returns:
+        The ids of each row: a `Ragged` if any feature is one, and otherwise a tensor.
+
+    Raises:
+        ValueError: If the features differ in their numbers of rows, or the cross is too large.
+
+    Example:
+        >>> ids = sw.data.hash_cross([["Oslo", "Pune"], [7, 9]], 10_000)
     """
     from stepwell.data._features import loops
 

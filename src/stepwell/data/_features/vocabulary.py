@@ -24,9 +24,22 @@ _INTEGER = re.compile(rb"\s*[-+]?[0-9]{1,100}\s*")
 
 
 class Vocabulary:
-    """Call it for each string's or integer's position in `words`.
+    """Turns strings or integers into their positions in a list, as TensorFlow's tables do.
 
-    Any other value is hashed into one of `oov_buckets` ids after those, or else gets `default`.
+    Call it with a feature for the ids. Its `len()` counts the buckets too, so that is the size of
+    an embedding table for it.
+
+    Args:
+        words: The known strings or integers, in the order of their ids.
+        oov_buckets: How many ids after the words' own the unknown values are hashed into.
+        default: The id of an unknown value, if there are no such buckets.
+
+    Raises:
+        ValueError: If a word is repeated, or both `oov_buckets` and `default` are given.
+
+    Example:
+        >>> sw.data.Vocabulary(["Lima", "Oslo"])(["Oslo", "Pune"])
+        tensor([ 1, -1])
     """
 
     def __init__(
@@ -61,7 +74,18 @@ class Vocabulary:
         oov_buckets: int = 0,
         default: int = -1,
     ) -> Self:
-        """Read a word from each line, or from each of the first `size`, as TensorFlow does."""
+        """Read a vocabulary with a word on each line, as TensorFlow does.
+
+        Args:
+            path: The file.
+            size: How many of its first lines to use. By default it is all.
+            integers: Whether the lines are integers, instead of strings.
+            oov_buckets: How many ids after the words' own the unknown values are hashed into.
+            default: The id of an unknown value, if there are no such buckets.
+
+        Raises:
+            DataError: If a line is repeated, empty or no integer, or there are fewer than `size`.
+        """
         words: list[Any] = _lines(path, None if size is None else integer("size", size, at_least=1))
         if flag("integers", integers):
             for number, line in enumerate(words, 1):
@@ -87,7 +111,12 @@ class Vocabulary:
         return len(self._ids) + self._oov_buckets
 
     def __call__(self, feature: Any, *, drop_missing: bool = False) -> Tensor | Ragged:
-        """The ids, laid out as `feature` is. For `drop_missing`, see `hash_buckets`."""
+        """The ids of a feature's values, laid out as the feature is.
+
+        Args:
+            feature: Strings or integers, as a tensor, an array, nested lists or a `Ragged`.
+            drop_missing: Whether to leave out "" and -1, as for `hash_buckets`.
+        """
         column = as_column("feature", feature)
         if len(column.values) and isinstance(column.values, list) != self._strings:
             held, given = ("strings", "integers") if self._strings else ("integers", "strings")

@@ -109,6 +109,7 @@ class TFRecordDataset(IterableDataset[Batch]):
 
     @property
     def files(self) -> list[str]:
+        """The paths of the files that are read."""
         return list(self._paths)
 
     @property
@@ -122,7 +123,11 @@ class TFRecordDataset(IterableDataset[Batch]):
         return self._passes.skipped
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the order of passes from now on. Until this is called, each has a new one."""
+        """Choose the order of passes from now on. Until this is called, each has a new one.
+
+        Args:
+            epoch: The epoch's number. A session passes its own.
+        """
         epoch = _arguments.integer("epoch", epoch)
         if get_worker_info() is not None:  # a wrapper's call, which each worker makes for itself
             if self._loaded_in_worker is None or self._loaded_in_worker.epoch != epoch:
@@ -156,7 +161,14 @@ class TFRecordDataset(IterableDataset[Batch]):
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next pass go on from `state`."""
+        """Make the next pass go on from a saved position.
+
+        Args:
+            state: What `state_dict` returned.
+
+        Raises:
+            ValueError: If the files, the batch size, the shuffling or the ranks have changed.
+        """
         try:
             epoch, position, then = state["epoch"], Position(**state["position"]), state["settings"]
         except (KeyError, TypeError):

@@ -54,11 +54,21 @@ class Payloads(Iterator[bytes]):
 def read_records(
     path: Files, *, on_damage: OnDamage = "raise", max_record_bytes: int = MAX_RECORD_BYTES
 ) -> Payloads:
-    """Yield the payloads of a TFRecord file, or of a folder, a pattern or a list of files.
+    """Yield the bytes of each record of TFRecord files, whatever kind of proto they hold.
 
-    Gzip and zlib are detected from content, and every checksum is verified. Damage raises a
-    `DataError` with the file and offset. With `on_damage="skip"` it is logged instead, and counted
-    in the iterator's `skipped`.
+    Gzip and zlib are detected from the content, and every checksum is verified.
+
+    Args:
+        path: A file, a folder, a pattern, or a list of them.
+        on_damage: "raise", or "skip" to log damage and count it in the iterator's `skipped`.
+        max_record_bytes: The limit on a record's size.
+
+    Raises:
+        DataError: When damage is reached. It names the file and the offset.
+
+    Example:
+        >>> sum(1 for record in sw.data.read_records("clicks-*.tfrecord"))
+        2
     """
     longest = _arguments.integer("max_record_bytes", max_record_bytes)
     return Payloads(find_files(path), Damage(on_damage), longest)

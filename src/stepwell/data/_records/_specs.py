@@ -64,9 +64,14 @@ class VarLen(Spec):
 
     Args:
         dtype: `torch.float32`, `torch.int64` or `bytes`.
-        hash_buckets: Give TensorFlow's `string_to_hash_bucket_fast` ids in place of the bytes.
-        sequence: It is one of a SequenceExample's feature lists, and this describes each step.
-        key: Its name in the file, if that is not its name in the batch.
+        hash_buckets: The number of buckets, to get the ids of TensorFlow's
+            `string_to_hash_bucket_fast` in place of the bytes.
+        sequence: Whether it is one of a SequenceExample's feature lists. The other arguments then
+            describe each step.
+        key: Its name in the file, to rename a feature or read it twice.
+
+    Example:
+        >>> features = {"words": sw.data.VarLen(bytes, hash_buckets=100_000)}
     """
 
 
@@ -74,11 +79,20 @@ class VarLen(Spec):
 class FixedLen(Spec):
     """A feature that fills `shape` in each record. A batch has it as `[batch, *shape]`.
 
-    It takes the options of `VarLen`, and these:
-
     Args:
+        dtype: `torch.float32`, `torch.int64` or `bytes`; with `raw`, any of torch's dtypes.
+        shape: The shape in one record. By default it is a scalar.
         default: For records in which it is missing or empty: one value, or a whole `shape` of them.
-        raw: The record has one string, which holds the little-endian elements of any `dtype`.
+            Without it, such a record is an error.
+        raw: Whether the record has one string, which holds the little-endian elements.
+        hash_buckets: The number of buckets, to get the ids of TensorFlow's
+            `string_to_hash_bucket_fast` in place of the bytes.
+        sequence: Whether it is one of a SequenceExample's feature lists. The other arguments then
+            describe each step.
+        key: Its name in the file, to rename a feature or read it twice.
+
+    Example:
+        >>> features = {"image": sw.data.FixedLen(torch.uint8, [28, 28], raw=True)}
     """
 
     shape: Sequence[int] = ()

@@ -22,9 +22,18 @@ _BY_SUFFIX = {".gz": "gzip", ".gzip": "gzip", ".zlib": "zlib", ".zz": "zlib"}
 
 
 class TFRecordWriter:
-    """Use it in a `with` block, or call `close`. An error leaves `path` as it was.
+    """Writes a TFRecord file. Use it in a `with` block, or call `close`.
 
-    Without `compression`, a name that ends in .gz gives gzip, and one in .zlib or .zz gives zlib.
+    The file gets its name only when it is closed, so an error leaves `path` as it was.
+
+    Args:
+        path: The file, which replaces any old one.
+        compression: "gzip", "zlib" or "none". By default it is gzip for a name that ends in .gz or
+            .gzip, and zlib for .zlib or .zz.
+
+    Example:
+        >>> with sw.data.TFRecordWriter("part-0.tfrecord") as writer:
+        ...     writer.write({"label": 1, "ids": [4, 7, 9], "site": "example.org"})
     """
 
     def __init__(
@@ -47,10 +56,16 @@ class TFRecordWriter:
         self._failed = False
 
     def write(self, record: Any, *, feature_lists: Mapping[str, Any] | None = None) -> None:
-        """Add bytes, a proto, or a dict of numbers, arrays, tensors, strings and lists of them.
+        """Add one record.
 
-        A dict becomes an Example. With `feature_lists`, which has a list of steps for each name,
-        it becomes the context of a SequenceExample.
+        Args:
+            record: Bytes, a proto, or a dict that becomes an Example. Its values are numbers,
+                strings, or arrays, tensors and lists of them.
+            feature_lists: A list of steps for each name. The record is then a SequenceExample, with
+                `record` as its context.
+
+        Raises:
+            ValueError: If the writer is closed.
         """
         self._check_not_failed()
         if not self._unclosed.alive:

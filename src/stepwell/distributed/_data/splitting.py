@@ -25,11 +25,19 @@ _NONE = object()
 
 
 def split(data: Any) -> Any:
-    """This rank's part of `data`, with each example in exactly one part. All ranks must call it.
+    """This rank's part of the data, with each example in exactly one part. All ranks must call it.
 
-    A map-style DataLoader stays one, loads only this rank's examples, and shuffles as the chief's
-    would. Of other data a rank takes every n-th batch. In a single process, and where the data
-    splits itself (DistributedSampler, TFRecordDataset), the result is `data`.
+    Args:
+        data: A DataLoader, or any other iterable of batches. A map-style DataLoader stays one,
+            loads only this rank's examples, and shuffles as the chief's would. Of other data a rank
+            takes every n-th batch.
+
+    Returns:
+        The part. In a single process, and where the data splits itself, as with a
+        `DistributedSampler` or a `TFRecordDataset`, that is `data`.
+
+    Example:
+        >>> data = sw.distributed.split(loader)
     """
     if not hasattr(data, "__iter__") and not hasattr(data, "__getitem__"):
         raise TypeError(f"data must be a DataLoader or another iterable, got {data!r}")

@@ -25,11 +25,20 @@ _PASSES = "_stepwell_passes"
 
 
 def replicate(model: nn.Module, **ddp_options: Any) -> nn.Module:
-    """Wrap `model` in `DistributedDataParallel`, so that averaging overlaps the backward pass.
+    """Wrap a model in `DistributedDataParallel`, so that averaging overlaps the backward pass.
 
-    The buckets stay fixed, so a resumed run has the same bits. Each rank keeps its own buffers,
-    and gradients are views of the buckets, unless `ddp_options` say otherwise. In a single process
-    `model` is returned as it is.
+    The buckets stay fixed, so a resumed run has the same bits.
+
+    Args:
+        model: The model, on its device.
+        **ddp_options: Passed to `DistributedDataParallel`. Unless they say otherwise, each rank
+            keeps its own buffers, and gradients are views of the buckets.
+
+    Returns:
+        The wrapper, or in a single process `model` itself.
+
+    Example:
+        >>> model = sw.distributed.replicate(model, bucket_cap_mb=50)
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {model!r}")

@@ -26,16 +26,25 @@ _REPLACED = "_stepwell_replaced"
 
 
 def shard(model: nn.Module, *, units: Unit | Iterable[Unit] = (), **fsdp_options: Any) -> nn.Module:
-    """Split the weights of `model` over the ranks with FSDP2, in place, and return it.
-
-    Make the optimizer afterwards. Where each rank has a GPU, the shards are put there one unit at a
-    time, so leave the model on the CPU. In a single process `model` is returned as it is.
+    """Split a model's weights over the ranks with FSDP2, in place. Make the optimizer afterwards.
 
     Args:
+        model: The model. Where each rank has a GPU, the shards are put there one unit at a time, so
+            leave it on the CPU.
         units: The layers, or classes of layer, whose weights are gathered together and freed after
-            use, such as a transformer's block. The rest of the model is one more unit.
-        fsdp_options: Passed to `fully_shard`. Sparse embedding tables and scalars, which it cannot
-            shard, join `ignored_params`: every rank has them whole, and a session averages them.
+            use, such as a transformer's block. The rest of the model is one more unit. Tied weights
+            must be in the same unit.
+        **fsdp_options: Passed to `fully_shard`, such as `mp_policy`, `reshard_after_forward`, or a
+            2-D `mesh` to shard within machines and replicate across them. Sparse embedding tables
+            and scalars, which it cannot shard, join `ignored_params`: every rank has them whole,
+            and a session averages their gradients.
+
+    Returns:
+        `model`. In a single process it is left as it is.
+
+    Example:
+        >>> model = sw.distributed.shard(model, units=torch.nn.Linear)
+        >>> optimizer = sw.optim.AdamW(model.parameters())
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {model!r}")

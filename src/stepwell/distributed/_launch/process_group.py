@@ -27,12 +27,26 @@ def init(
 ) -> None:
     """Join the other processes of a synchronous run, as torch's default process group.
 
-    They are found from `cluster` (a `ClusterSpec`, or what makes one) with this process's `job`
-    and `task`; or else from torchrun's variables, TF_CONFIG or srun's variables, in that order.
-    In a process that is alone, or that has a group already, this does nothing.
+    Without `cluster` they are found from torchrun's variables, TF_CONFIG or srun's variables, in
+    that order. In a process that is alone, or that has a group already, this does nothing. Where
+    there is CUDA, it makes this rank's GPU the current device, so call it before you move a model
+    there.
 
-    By default CPU tensors travel by gloo, and CUDA tensors by NCCL if each rank has a GPU of its
-    own. `timeout` is the seconds that any wait for another rank may take, here or later.
+    Args:
+        cluster: A `ClusterSpec`, or a dict of addresses by job.
+        job: This process's job in `cluster`.
+        task: Its number within that job.
+        backend: The name of one of torch's backends. By default CPU tensors travel by gloo, and
+            CUDA tensors by NCCL if each rank has a GPU of its own.
+        timeout: The seconds that any wait for another rank may take, here or later.
+
+    Raises:
+        ClusterError: If a rank does not arrive in time, or the ranks cannot connect.
+
+    Example:
+        >>> sw.distributed.init()
+        >>> sw.distributed.rank(), sw.distributed.world_size()
+        (0, 1)
     """
     timeout = _arguments.number("timeout", timeout, above=0)
     if backend is not None and not isinstance(backend, str):

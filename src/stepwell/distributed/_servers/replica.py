@@ -45,6 +45,7 @@ class Replica:
 
     @property
     def is_chief(self) -> bool:
+        """Whether this is the worker that restores, saves and logs."""
         return self.rank == 0
 
     @property
@@ -53,7 +54,11 @@ class Replica:
         return self._link.dropped
 
     def split(self, data: Any) -> Any:
-        """This worker's part of `data`, as from `split`. To shuffle, seed all workers alike."""
+        """This worker's part of `data`, as from `split`. To shuffle, seed all workers alike.
+
+        Args:
+            data: A DataLoader, or any other iterable of batches.
+        """
         Parts(data).assume_rank(self.rank, self.size)
         return part_of(data, self.rank, self.size)
 
@@ -156,11 +161,29 @@ def use_servers(
     placement: Placement = "by_size",
     timeout: float = 600.0,
 ) -> Replica:
-    """Have the cluster's "ps" tasks make `optimizer`'s updates, in the `Session` that it joins.
+    """Have the cluster's "ps" tasks make an optimizer's updates, in the `Session` that it joins.
 
-    Each gradient is a step, or with `aggregate` the mean of that many of the same weights.
-    `placement` is "by_size", "round_robin", or a function from a parameter's name and the
-    parameter to a server's number. A wait ends after `timeout` seconds.
+    Args:
+        server: This worker's own task.
+        model: A module, or a dict of modules by name.
+        optimizer: One of stepwell's optimizers. It must be the session's only one.
+        aggregate: With None, training is asynchronous: each gradient is a step, however old its
+            weights. With N, a step is the mean of the first N gradients of the current weights.
+            Later ones are dropped, so workers beyond N stand in for slow ones.
+        placement: "by_size" evens out the servers' bytes, and "round_robin" takes them in turn. A
+            function of a parameter's name and the parameter may return a server's number instead.
+        timeout: The seconds that any one wait may last. A server gets at least 10 to answer a call.
+
+    Returns:
+        This worker's place among the others.
+
+    Raises:
+        ValueError: If the cluster has no "ps" job, or `aggregate` exceeds the workers.
+
+    Example:
+        >>> server = sw.distributed.Server(cluster, job_name="worker", task_index=0)
+        >>> replica = sw.distributed.use_servers(server, model, optimizer, aggregate=2)
+        >>> data = replica.split(loader)
     """
     if not isinstance(server, Server):
         raise TypeError(f"server must be a stepwell.distributed.Server, got {server!r}")

@@ -20,8 +20,21 @@ _by_target: dict[str, Server] = {}  # as in TensorFlow, a server lasts as long a
 class Server:
     """This process as a task of a cluster. A task of the job "ps" holds and updates weights.
 
-    Other tasks only make calls, so nothing listens at their addresses. `protocol` and `config` are
-    kept in `server_def`, and change nothing.
+    Other tasks only make calls, so nothing listens at their addresses. Anyone who can reach a "ps"
+    task can run code on it, so keep the cluster on a private network.
+
+    Args:
+        server_or_cluster_def: A dict of addresses by job, a `ClusterSpec`, a `ClusterDef` or a
+            `ServerDef`.
+        job_name: This task's job. It may be left out if there is only one.
+        task_index: This task's number within the job. It may be left out if there is only one.
+        protocol: Kept in `server_def` for TensorFlow's sake. It changes nothing.
+        config: A `ConfigProto`, which is kept likewise.
+        start: Whether to begin serving at once.
+
+    Example:
+        >>> server = sw.distributed.Server(cluster, job_name="ps", task_index=0)
+        >>> server.join()
     """
 
     def __init__(
@@ -61,7 +74,12 @@ class Server:
 
     @staticmethod
     def create_local_server(config: Any = None, start: bool = True) -> Server:
-        """The one task of a cluster that is just this process."""
+        """The one task of a cluster that is just this process.
+
+        Args:
+            config: A `ConfigProto`, which is kept in `server_def` and changes nothing.
+            start: Whether to begin serving at once.
+        """
         return Server({"local": ["localhost:0"]}, config=config, start=start)
 
     @property

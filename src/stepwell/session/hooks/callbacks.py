@@ -12,7 +12,17 @@ if TYPE_CHECKING:
 
 
 class Feed(Hook):
-    """Before each step, adds the dict that `supply(session)` returns to `session.feed`."""
+    """Supplies values before each step. `session.run` passes them on as keywords.
+
+    Args:
+        supply: A function that takes the session and returns a dict, which joins `session.feed`.
+
+    Raises:
+        ValueError: While training, if two hooks supply the same name.
+
+    Example:
+        >>> hook = sw.hooks.Feed(lambda session: {"temperature": 1 / (1 + session.step)})
+    """
 
     def __init__(self, supply: Callable[[Session], Mapping[str, Any]]) -> None:
         if not callable(supply):
@@ -29,7 +39,14 @@ class Feed(Hook):
 
 
 class Final(Hook):
-    """Calls `finish(session)` when training is over, and keeps what it returns in `result`."""
+    """Calls a function when the session is left without an exception or a signal.
+
+    Args:
+        finish: A function that takes the session. What it returns is kept as the hook's `result`.
+
+    Example:
+        >>> hook = sw.hooks.Final(lambda session: session.metrics["loss"])
+    """
 
     def __init__(self, finish: Callable[[Session], Any]) -> None:
         if not callable(finish):

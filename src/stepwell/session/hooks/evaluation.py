@@ -47,10 +47,9 @@ class Evaluation(PeriodicHook):
         ValueError: On entering the session, if `averaged` is set and no optimizer has `ema_decay`.
 
     Example:
-        def evaluate(session):
-            return {"loss": F.cross_entropy(model(x_valid), y_valid)}
-
-        hook = stepwell.hooks.Evaluation(evaluate, every_steps=500, at_start=True)
+        >>> def evaluate(session):
+        ...     return {"loss": F.cross_entropy(model(x), y)}
+        >>> hook = sw.hooks.Evaluation(evaluate, every_steps=500, at_start=True)
     """
 
     _at_start = _has_checked_averages = False

@@ -15,7 +15,20 @@ if TYPE_CHECKING:
 
 
 class Logging(PeriodicHook):
-    """Writes a line with the step and the latest metrics, to standard error or to `write`."""
+    """Writes a line with the step and the latest metrics.
+
+    Args:
+        every_steps: The period in steps.
+        every_seconds: The period in seconds.
+        every_epochs: The period in epochs.
+        write: A function that takes the line. By default it goes to standard error.
+
+    Raises:
+        TypeError: If no period is given.
+
+    Example:
+        >>> hook = sw.hooks.Logging(every_steps=100, write=print)
+    """
 
     _has_failed = False
 

@@ -20,10 +20,23 @@ if TYPE_CHECKING:
 
 
 class Profiler(Hook):
-    """Traces `steps` steps from `first_step` on, and again after each `every_steps` if given.
+    """Traces a few steps with torch's profiler, for Perfetto or chrome://tracing.
 
-    A trace is `trace-<first>-<last>.json` in `directory`, by default the session's folder.
-    It opens in chrome://tracing or Perfetto.
+    A trace is called `trace-<first>-<last>.json`. A run that ends among its steps leaves a shorter
+    one.
+
+    Args:
+        first_step: The first step to trace.
+        steps: How many steps a trace covers.
+        every_steps: The interval at which to trace again. By default there is one trace.
+        directory: Where to write. By default it is the session's folder.
+        memory: Whether to record allocations too.
+
+    Raises:
+        StepwellError: On entering the session, if there is no folder to write to.
+
+    Example:
+        >>> hook = sw.hooks.Profiler(first_step=100, steps=5)
     """
 
     def __init__(

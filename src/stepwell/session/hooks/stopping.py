@@ -17,7 +17,14 @@ if TYPE_CHECKING:
 
 
 class StopAtStep(Hook):
-    """Stops once the run, over all its restarts, has finished `step` steps."""
+    """Finishes the run at a step, as the session's `max_steps` does.
+
+    Args:
+        step: The number of steps to make, counted over all restarts.
+
+    Example:
+        >>> hook = sw.hooks.StopAtStep(10_000)
+    """
 
     def __init__(self, step: int) -> None:
         self._step = integer("step", step)
@@ -33,9 +40,21 @@ class StopAtStep(Hook):
 
 
 class StopAfter(Hook):
-    """Stops before a step that would overrun a time budget, if it took as long as the slowest.
+    """Pauses the run before a step that would overrun a time budget, judged by the slowest so far.
 
-    The budget runs from entering the session, and each restart has a new one.
+    The budget is the sum of the arguments. It runs from entering the session, and each restart has
+    a new one.
+
+    Args:
+        seconds: The budget's seconds.
+        minutes: Its minutes.
+        hours: Its hours.
+
+    Raises:
+        ValueError: If the budget is not above zero.
+
+    Example:
+        >>> hook = sw.hooks.StopAfter(hours=3, minutes=50)
     """
 
     def __init__(self, *, seconds: float = 0, minutes: float = 0, hours: float = 0) -> None:
@@ -83,7 +102,17 @@ class StopOnFile(Hook):
 
 
 class EarlyStopping(Hook):
-    """Stops once `patience` values of a metric in a row have not beaten the best by `min_delta`."""
+    """Finishes the run once a metric has stopped improving.
+
+    Args:
+        metric: The name of a loss or of a logged value, such as "eval/loss".
+        patience: How many values in a row may fail to beat the best before the run stops.
+        best_is: "min" if lower values are better, and "max" if higher ones are.
+        min_delta: By how much a value must beat the best in order to count.
+
+    Example:
+        >>> hook = sw.hooks.EarlyStopping("eval/accuracy", best_is="max", patience=5)
+    """
 
     def __init__(
         self,

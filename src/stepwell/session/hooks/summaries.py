@@ -28,8 +28,22 @@ if TYPE_CHECKING:
 class Summaries(Hook):
     """Writes the losses, metrics, learning rates and gradient norms for TensorBoard.
 
-    They go to event files in the session's folder, and to each of `writers`. The periods apply
-    to what every step has; a metric that is logged now and then is always written, at its step.
+    A session with a folder makes one by itself. The periods apply to what every step has; a metric
+    that is logged now and then is always written, at its step.
+
+    Args:
+        every_steps: The period in steps. If no period is given, it is 100.
+        every_seconds: The period in seconds.
+        every_epochs: The period in epochs.
+        histograms_every_steps: The period for histograms of weights and gradients. By default there
+            are none.
+        writers: Other loggers, which get the same values. With one, no folder is needed.
+
+    Raises:
+        StepwellError: On entering the session, if there is neither a folder nor a writer.
+
+    Example:
+        >>> hook = sw.hooks.Summaries(every_steps=20, histograms_every_steps=500)
     """
 
     _output: WriterGroup

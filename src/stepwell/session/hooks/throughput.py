@@ -17,7 +17,15 @@ if TYPE_CHECKING:
 class Throughput(PeriodicHook):
     """Logs `steps_per_second` and `examples_per_second`, over the time since it last did.
 
-    Without `examples_per_step`, a batch has as many examples as its first tensor has rows.
+    Args:
+        every_steps: The period in steps. If no period is given, it is 100.
+        every_seconds: The period in seconds.
+        every_epochs: The period in epochs.
+        examples_per_step: The number of examples in a step. By default a batch has as many as its
+            first tensor has rows.
+
+    Example:
+        >>> hook = sw.hooks.Throughput(every_seconds=30)
     """
 
     def __init__(

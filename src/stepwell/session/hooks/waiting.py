@@ -21,9 +21,18 @@ _POLL_SECONDS = 0.2
 
 
 class WaitForStep(Hook):
-    """Holds the session back, before `init`, until another run has reached `step`.
+    """Holds the session back, before `init`, until another run has reached a step.
 
-    `source` is that run's folder, or a function that returns its step.
+    Args:
+        step: The step to wait for.
+        source: The other run's folder, or a function that returns its step.
+        timeout: The most seconds to wait. By default there is no limit.
+
+    Raises:
+        TimeoutError: On entering the session, once `timeout` has passed.
+
+    Example:
+        >>> hook = sw.hooks.WaitForStep(1000, "runs/teacher", timeout=3600)
     """
 
     def __init__(
