@@ -3,12 +3,17 @@
 import contextlib
 import os
 import re
+import socket
+import subprocess
+import sys
 import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from unittest import mock
 
+import fsspec
 import safetensors.torch
 import torch
 
@@ -120,9 +125,64 @@ def _round(folder: Path, weights: dict[str, torch.Tensor], times: Times) -> None
     assert all(map(torch.equal, loaded.state["models"]["model"].values(), weights.values()))
 
 
+@contextlib.contextmanager
+def _bucket() -> Iterator[str]:
+    """An empty bucket of moto's S3 server, which runs on loopback in a process of its own."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    own = dict(AWS_ACCESS_KEY_ID="dummy", AWS_SECRET_ACCESS_KEY="dummy")
+    own |= dict(AWS_ENDPOINT_URL=f"http://127.0.0.1:{port}", AWS_EC2_METADATA_DISABLED="true")
+    own |= dict(AWS_CONFIG_FILE=os.devnull, AWS_SHARED_CREDENTIALS_FILE=os.devnull)
+    others = {k: v for k, v in os.environ.items() if not k.startswith(("AWS_", "FSSPEC_"))}
+    command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
+    with (
+        mock.patch.dict(os.environ, others | own, clear=True),
+        subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server,
+    ):
+        try:
+            while server.poll() is None:
+                with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", port)):
+                    break
+                time.sleep(0.1)
+            fsspec.filesystem("s3", endpoint_url=own["AWS_ENDPOINT_URL"]).mkdir("benchmark")
+            yield "s3://benchmark"
+        finally:
+            server.kill()
+
+
+def _remote(state: object) -> None:
+    times: Times = defaultdict(list)
+    with (
+        _bucket() as bucket,
+        tempfile.TemporaryDirectory() as folder,
+        contextlib.closing(Store(folder, keep=1)) as disk,
+        contextlib.closing(Store(bucket, keep=1)) as remote,
+    ):
+        remote.open()
+        memory = _extra_memory(lambda: remote.save(0, state, {}, background=False))
+        disk.open()
+        disk.save(0, state, {}, background=False)
+        for step in range(1, _ROUNDS + 1):
+            for name, store in {"a disk": disk, "a bucket": remote}.items():
+                start = time.perf_counter()
+                store.save(step, state, {})
+                times[f"pause of a save to {name}"].append(time.perf_counter() - start)
+                store.wait()
+    table = Table(
+        f"Saving 500 MB to moto's S3 server on loopback. Peak extra memory: {memory}.",
+        {"What": max(map(len, times)), "Time": 9, "Ratio to the disk": 20},
+    )
+    for name in times:
+        table.row(name, duration(times[name]), ratio(times, name, "pause of a save to a disk"))
+
+
 def main(only: str) -> None:
     weights = _weights()
     state = {"models": {"model": weights}}
+    if only in "pause of a save to a bucket":
+        _remote(state)
+    if not any(only in name for name in _ROWS):
+        return
     with tempfile.TemporaryDirectory() as folder, contextlib.closing(Store(folder)) as store:
         store.open()
         memory = _extra_memory(lambda: [store.save(n, state, {}, background=False) for n in (1, 2)])

@@ -21,6 +21,31 @@ with contextlib.suppress(ModuleNotFoundError):  # the GPU check does without it
 _cache = tempfile.TemporaryDirectory(prefix="stepwell-tests-")
 os.environ["STEPWELL_CACHE_DIR"] = _cache.name
 
+# No test may find real credentials, ask a cloud for some, or reach a real store.
+for _name in [
+    name
+    for name in os.environ
+    if name.startswith(("AWS_", "FSSPEC_", "GOOGLE_", "MLFLOW_", "WANDB_"))
+]:
+    del os.environ[_name]
+os.environ.update(
+    AWS_ACCESS_KEY_ID="dummy",
+    AWS_SECRET_ACCESS_KEY="dummy",
+    AWS_DEFAULT_REGION="us-east-1",
+    AWS_CONFIG_FILE=os.devnull,
+    AWS_SHARED_CREDENTIALS_FILE=os.devnull,
+    AWS_EC2_METADATA_DISABLED="true",
+    AWS_MAX_ATTEMPTS="1",
+    # Without a server of the tests' own, a client refuses this before it opens a socket.
+    AWS_ENDPOINT_URL="no endpoint",
+    STORAGE_EMULATOR_HOST="no endpoint",
+    FSSPEC_GS_TOKEN="anon",
+    FSSPEC_GCS_TOKEN="anon",
+    MLFLOW_DISABLE_TELEMETRY="true",
+    WANDB_ERROR_REPORTING="false",
+    WANDB_MODE="offline",
+)
+
 
 def pytest_addoption(parser):
     parser.addoption(

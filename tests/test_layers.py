@@ -17,12 +17,13 @@ ROWS = [
     "_strategy",
     "optim checkpoint summary data linear",
     "gradients",
-    "kernels formats schedules hook",
+    "kernels formats schedules hook _trace",
     "_filesystem",
-    "storage _variables _rng _farmhash _timer _trace _logging",
+    "storage _variables _rng _farmhash _timer _logging",
     "_compat _jit",
     "_kernel_cache",
     "errors _arguments _devices _messages _moved __version__",
+    "_urls",
 ]
 DEPTH = {name: depth for depth, row in enumerate(ROWS) for name in row.split()}
 
@@ -79,3 +80,9 @@ def test_importing_stepwell_loads_nothing_else():
         "import sys, stepwell; print([m for m in sys.modules if m.startswith(('stepw', 'torch'))])"
     )
     assert run_python(code) == "['stepwell']"
+
+
+def test_optional_libraries_are_loaded_only_when_they_are_used():
+    optional = {"fsspec", "s3fs", "gcsfs", "mlflow", "wandb", "peft", "transformers", "PIL"}
+    code = "import sys, stepwell as sw; sw.Session, sw.checkpoint.adopt, sw.summary.WandbWriter"
+    assert run_python(f"{code}; print(sorted({optional} & sys.modules.keys()))") == "[]"

@@ -6,6 +6,8 @@ import os
 from collections.abc import Sequence
 from typing import Any, TypeAlias, TypeVar
 
+from stepwell import _urls
+
 PathLike: TypeAlias = str | os.PathLike[str]
 _T = TypeVar("_T")
 
@@ -40,10 +42,13 @@ def number(
 
 
 def as_text(name: str, value: object) -> str:
-    """A path as it was typed: a Path would drop the "/" that a prefix may end in."""
+    """A path as it was typed: a Path would drop the "/" that a prefix may end in.
+
+    A URL comes without its secrets.
+    """
     if not isinstance(value, str | bytes | os.PathLike):
         raise TypeError(f"{name} must be a path, got {value!r}")
-    return os.path.expanduser(os.fsdecode(value))
+    return os.path.expanduser(_urls.parse(os.fsdecode(value)))
 
 
 def integer(name: str, value: object, *, at_least: int = 0) -> int:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import warnings
-from pathlib import Path
 
 import torch
 
+from stepwell import _filesystem as fs
 from stepwell._compat.profiler import is_profiling
 
 
@@ -28,7 +28,8 @@ class Trace:
     def stop(self) -> None:
         self._profile.stop()
 
-    def write(self, path: Path) -> None:
+    def write(self, path: fs.Location) -> None:
         """Write the trace in the format of chrome://tracing and Perfetto."""
-        self._profile.export_chrome_trace(str(path))
-        path.stat()  # torch only logs a failure
+        with fs.drafted(path, "trace") as draft:
+            self._profile.export_chrome_trace(str(draft))
+            draft.stat()  # torch only logs a failure

@@ -13,7 +13,6 @@ import ctypes
 import errno
 import io
 import os
-import re
 import shutil
 import sys
 import uuid
@@ -30,24 +29,8 @@ TEMPORARY = ".stepwell-tmp-"  # how the name of anything unfinished begins
 DIRECT_BYTES = 1 << 24
 PAGE = 4096
 _UNSUPPORTED = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP}
-# A Path has made one slash of a URL's two. A single letter is a drive.
-_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+:(?=/)")
 
 _locks: set[io.FileIO] = set()
-
-
-def local_path(name: str, value: object) -> Path:
-    """The absolute path that an argument means. A URL would pass for a relative one."""
-    if not isinstance(value, str | os.PathLike):
-        raise TypeError(f"{name} must be a path, got {value!r}")
-    if not (text := os.fsdecode(value)):
-        raise ValueError(f"{name} must be a path, got an empty string")
-    if (scheme := _URL.match(text)) and not os.path.isdir(scheme[0]):
-        raise ValueError(
-            f"{name} must be a local folder or file, got the URL {text!r}. Mount the storage, "
-            "or work on a local copy."
-        )
-    return Path(text).expanduser().absolute()
 
 
 def create_folder(path: Path) -> None:

@@ -77,9 +77,9 @@ def test_a_checkpoint_with_a_damaged_manifest_is_neither_counted_nor_pruned(tmp_
 
 def test_a_newer_version_is_an_error_and_stays(tmp_path):
     with edited_manifest(save(tmp_path, 1, 2)) as fields:
-        fields.update(version=3, files="anything")
+        fields.update(version=4, files="anything")
     for start in (load, latest_checkpoint):
-        with pytest.raises(CheckpointError, match=r"stepwell-checkpoint 3.*Upgrade"):
+        with pytest.raises(CheckpointError, match=r"stepwell-checkpoint 4.*Upgrade"):
             start(tmp_path)
     assert steps(tmp_path) == [1, 2]
 

@@ -184,3 +184,24 @@ def test_differing_tensors_for_a_tied_one_give_a_warning(tmp_path, how):
     load_into(build(tied=True), tmp_path / "equal")
     with pytest.warns(UserWarning, match=r"1\.weight overwrites 0\.weight.*assignment_map"):
         load_into(build(tied=True), tmp_path / "untied")
+
+
+@pytest.mark.parametrize("how", ["method", "hook", "neither"])
+def test_a_buffer_may_have_another_shape_if_its_layer_has_its_own_loader(how):
+    def resize(layer, state, prefix, *_):
+        layer.bank = torch.empty_like(state[f"{prefix}bank"])
+
+    class Resizing(nn.BatchNorm1d):
+        def _load_from_state_dict(self, *args):
+            resize(self, *args)
+            super()._load_from_state_dict(*args)
+
+    layer = (Resizing if how == "method" else nn.BatchNorm1d)(2)
+    layer.register_buffer("bank", torch.zeros(0))
+    if how == "hook":
+        layer.register_load_state_dict_pre_hook(resize)
+    saved = {**layer.state_dict(), "bank": torch.ones(3)}
+    assert len(mismatches(layer, saved | {"weight": torch.ones(5)})) == 1 + (how == "neither")
+    if how != "neither":
+        load_module(layer, saved)
+        assert layer.bank.tolist() == [1, 1, 1]

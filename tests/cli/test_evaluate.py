@@ -7,8 +7,8 @@ import pytest
 from safetensors.torch import load_file
 
 import stepwell as sw
+from stepwell import _filesystem as fs
 from stepwell import storage
-from stepwell.checkpoint import _run
 from stepwell.jobs import _evaluation
 from stepwell.jobs._job import opened
 from stepwell.jobs._run import Run
@@ -117,7 +117,7 @@ def test_a_run_that_is_locked_and_unfinished_is_followed_until_the_timeout(job):
     trained = printed("train", TYPED)
     folder = job.parent / "runs" / "job"
     (folder / "result.json").unlink()
-    lock = storage.lock(folder / _run.LOCK)
+    lock = storage.lock(folder / fs.LOCK)
     try:
         found = printed("evaluate", RUN, "--follow", "--timeout", 0)
     finally:

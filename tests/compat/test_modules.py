@@ -100,3 +100,8 @@ def test_a_module_can_convert_its_own_tensors():
 def test_the_norms_with_running_statistics_have_one_base():
     for kind in (nn.BatchNorm1d, nn.LazyBatchNorm2d, nn.SyncBatchNorm, nn.InstanceNorm3d):
         assert issubclass(kind, modules.RunningNorm)
+
+
+def test_a_compiled_models_keys_lose_the_wrappers_name():
+    keys = nn.Sequential(compiled(nn.Linear(1, 1))).state_dict()
+    assert list(map(modules.without_wrapper_names, keys)) == ["0.weight", "0.bias"]

@@ -23,6 +23,8 @@ from tests.porting import cases
 
 # (page, words in the block): why it cannot run here
 LEFT_OUT = {
+    ("object-stores.md", "s3://"): "It needs a bucket; tests/remote does the same",
+    ("summaries.md", "MLflowWriter"): "It needs a tracker; tests/summary does the same",
     ("jobs.md", 'graph = "old_run"'): "It needs the reader's own graph",
     (
         "monitored-sessions.md",
@@ -128,6 +130,16 @@ def a_run_of_10_000_steps():
     train("runs/first", names)
     Path(sw.latest_checkpoint("runs/first")).rename("runs/first/step-00010000")
     return names
+
+
+@before("adopting.md")
+def another_trainers_checkpoint():
+    names = usual()
+    optimizer = torch.optim.AdamW(names["model"].parameters())
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 100)
+    parts = dict(model=names["model"], optimizer=optimizer, scheduler=scheduler)
+    torch.save({name: each.state_dict() for name, each in parts.items()}, "last.pt")
+    return names | parts
 
 
 @before("features.md")

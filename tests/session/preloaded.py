@@ -9,7 +9,8 @@ import stepwell as sw
 from stepwell.kernels.rows import distinct_rows
 
 MODULES = """
-    functorch.compile psutil pytest torch._dynamo torch.distributed.fsdp torch.distributed.run
+    functorch.compile psutil pytest s3fs torch._dynamo torch.distributed.fsdp
+    torch.distributed.run
     stepwell.distributed._launch.launcher stepwell.distributed._saving.writers
     stepwell.distributed._servers.strategy stepwell.distributed._strategy
     stepwell.summary stepwell.v1

@@ -15,7 +15,7 @@ from tests.helpers import assert_same_bits
 from tests.session.toys import train
 
 
-@pytest.mark.parametrize("url", ["gs://bucket/run", Path("s3://bucket/run")])
+@pytest.mark.parametrize("url", ["nowhere://bucket/run", Path("nowhere://bucket/run")])
 @pytest.mark.parametrize(
     "call",
     [
@@ -31,7 +31,9 @@ from tests.session.toys import train
 )
 def test_a_url_is_not_taken_for_a_local_folder(call, url, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    with pytest.raises(ValueError, match="must be a local folder or file, got the URL"):
+    with pytest.raises(
+        ValueError, match="nowhere://bucket/run begins with 'nowhere', which fsspec"
+    ):
         call(url)
     assert not os.listdir()
 

@@ -39,7 +39,7 @@ def test_tensorboard_reads_each_kind_before_the_file_is_closed(tmp_path):
         (lambda w: w.text("x", 1, 0), TypeError, "must be a string, got 1"),
         (lambda w: w.histogram("x", ["a"], 0), TypeError, "needs a tensor or numbers"),
         (lambda w: (w.close(), w.scalar("x", 1, 0)), StepwellError, "is closed"),
-        (lambda w: EventWriter("gs://bucket"), ValueError, "local folder"),
+        (lambda w: EventWriter("nowhere://bucket"), ValueError, "fsspec does not know"),
     ],
 )
 def test_bad_input_is_named_and_writes_nothing(tmp_path, call, error, complaint):

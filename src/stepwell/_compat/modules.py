@@ -53,6 +53,12 @@ def has_forward_hook(module: Module, hook: object) -> bool:
     return hook in module._forward_hooks.values()
 
 
+def has_own_loader(module: Module) -> bool:
+    """Whether code from outside `torch.nn` runs before a module's own tensors are loaded."""
+    home = type(module)._load_from_state_dict.__module__
+    return bool(module._load_state_dict_pre_hooks) or not home.startswith("torch.nn.")
+
+
 def layer_versions(state: Mapping[str, Any]) -> Any:
     """The layers' versions, which `state_dict` attaches to its result; or None."""
     return getattr(state, "_metadata", None)
@@ -93,6 +99,12 @@ def detach_tables(double: Module) -> None:
     own["_compiled_call_impl"] = None
     if hasattr(own.get("forward"), "_torchdynamo_orig_callable"):
         del own["forward"]
+
+
+def without_wrapper_names(key: str) -> str:
+    """A key of a `state_dict` that was taken with `torch.compile` or a like wrapper in place."""
+    inner = {child for _, _, child in _WRAPPERS if child.startswith("_")}
+    return ".".join(part for part in key.split(".") if part not in inner)
 
 
 @contextlib.contextmanager

@@ -6,17 +6,28 @@ are for code that works on strings, since a prefix of TensorFlow's may end in "/
 """
 
 from stepwell._filesystem.claims import Claim, ClaimLostError, guarded
+from stepwell._filesystem.growing import GrowingFile
 from stepwell._filesystem.interface import (
+    GENERATIONS,
+    LOCK,
+    TRANSACTION,
     FileSystem,
     Info,
     NotAFileError,
     RandomAccessFile,
     pieces_of,
 )
-from stepwell._filesystem.local import LOCK, TRANSACTION
+from stepwell._filesystem.outages import (
+    OutageError,
+    Patience,
+    logging_patience,
+    outage_behind,
+    patiently,
+)
 from stepwell._filesystem.paths import (
     Location,
     at,
+    canonical,
     drafted,
     exists,
     glob,
@@ -27,22 +38,31 @@ from stepwell._filesystem.paths import (
     names_in,
     of,
     open_stream,
+    read_at,
     read_bytes,
     replace_file,
     size_of,
+    was_claimed,
 )
+from stepwell._urls import Url, is_url, redacted
 
 __all__ = [
+    "GENERATIONS",
     "LOCK",
     "TRANSACTION",
     "Claim",
     "ClaimLostError",
     "FileSystem",
+    "GrowingFile",
     "Info",
     "Location",
     "NotAFileError",
+    "OutageError",
+    "Patience",
     "RandomAccessFile",
+    "Url",
     "at",
+    "canonical",
     "drafted",
     "exists",
     "glob",
@@ -50,12 +70,19 @@ __all__ = [
     "info_of",
     "is_dir",
     "is_file",
+    "is_url",
     "location",
+    "logging_patience",
     "names_in",
     "of",
     "open_stream",
+    "outage_behind",
+    "patiently",
     "pieces_of",
+    "read_at",
     "read_bytes",
+    "redacted",
     "replace_file",
     "size_of",
+    "was_claimed",
 ]

@@ -13,6 +13,13 @@ from stepwell.errors import CheckpointError
 class ClaimLostError(CheckpointError):
     """Another run has the folder now, so this one must leave it alone."""
 
+    @classmethod
+    def replaced(cls, folder: object) -> ClaimLostError:
+        return cls(
+            f"{folder} was removed, moved or replaced while this run was using it, and may now be "
+            "another run's. This run stops, and leaves the folder as it is."
+        )
+
 
 class Claim(Protocol):
     """A lock on a disk, or a generation in an object store."""
@@ -36,6 +43,10 @@ def guarded(claim: Claim | None) -> Iterator[None]:
         yield
     finally:
         _guard.reset(token)
+
+
+def is_guarded() -> bool:
+    return _guard.get() is not None
 
 
 def check_guard() -> None:

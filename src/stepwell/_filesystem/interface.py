@@ -7,11 +7,16 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import IO, Literal, NamedTuple, Protocol, TypeAlias
 
+from stepwell import storage
 from stepwell._filesystem.claims import Claim
 
 Bytes: TypeAlias = bytes | memoryview
 AnyPath: TypeAlias = object  # a string, or a location: anything whose `str` is the path or URL
 
+LOCK = ".stepwell-lock"  # a run's claim on its folder, on a disk
+GENERATIONS = ".stepwell-generations"  # and in an object store
+TRANSACTION_KIND = "checkpoint"  # tells its temporaries from those of files being replaced
+TRANSACTION = f"{storage.TEMPORARY}{TRANSACTION_KIND}"  # how their names begin
 # The first file of a folder that is being uploaded. On a disk it marks a copy of such a folder.
 UPLOAD_MARK = ".stepwell-upload"
 
@@ -88,7 +93,7 @@ class FileSystem(Protocol):
         """Write a new file, as of a transaction. A failure may leave a part of it."""
 
     def sync_folder(self, path: AnyPath) -> None:
-        """Make the names in a folder durable."""
+        """Make the names in a folder durable, and what was appended to a `GrowingFile` there."""
 
     def replace_file(self, path: AnyPath, pieces: Iterable[Bytes]) -> None:
         """Whatever happens meanwhile, `path` ends with its old contents or with all the pieces."""
@@ -122,6 +127,3 @@ class FileSystem(Protocol):
 
     def claim(self, folder: AnyPath) -> Claim:
         """Become the one writer of `folder`. BlockingIOError if another keeps it."""
-
-    def was_claimed(self, folder: AnyPath) -> bool:
-        """Whether `folder` has ever been claimed."""

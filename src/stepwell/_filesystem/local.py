@@ -15,11 +15,17 @@ from typing import IO, Literal
 
 from stepwell import storage
 from stepwell._filesystem.claims import ClaimLostError, check_guard
-from stepwell._filesystem.interface import UPLOAD_MARK, AnyPath, Bytes, Info, NotAFileError
+from stepwell._filesystem.interface import (
+    LOCK,
+    TRANSACTION,
+    TRANSACTION_KIND,
+    UPLOAD_MARK,
+    AnyPath,
+    Bytes,
+    Info,
+    NotAFileError,
+)
 
-LOCK = ".stepwell-lock"
-_KIND = "checkpoint"  # tells these temporaries from those of files that are being replaced
-TRANSACTION = f"{storage.TEMPORARY}{_KIND}"  # how their names begin
 _MOST_AT_ONCE = 1 << 30  # bytes; some systems refuse a larger read
 
 
@@ -103,7 +109,7 @@ class LocalFileSystem:
     def discard(self, folder: AnyPath, seal: str, *, keep_name: bool = False) -> None:
         check_guard()
         path = _path(folder)
-        storage.rename(path, storage.temporary_in(path.parent, _KIND))
+        storage.rename(path, storage.temporary_in(path.parent, TRANSACTION_KIND))
 
     def clear_temporaries(self, folder: AnyPath) -> None:
         if temporaries := list(_path(folder).glob(f"{TRANSACTION}*")):
@@ -116,9 +122,6 @@ class LocalFileSystem:
     def claim(self, folder: AnyPath) -> _Lock:
         self.ensure_folder(folder)
         return _Lock(_path(folder))
-
-    def was_claimed(self, folder: AnyPath) -> bool:
-        return (_path(folder) / LOCK).exists()
 
 
 class LocalFile:
@@ -158,7 +161,7 @@ class LocalFile:
 class _Transaction:
     def __init__(self, target: Path) -> None:
         self._target = target
-        self.temporary = storage.temporary_in(target.parent, _KIND)
+        self.temporary = storage.temporary_in(target.parent, TRANSACTION_KIND)
         self.name = self.temporary.name
 
     def commit(self, seal: str, contents: bytes) -> None:
@@ -188,10 +191,7 @@ class _Lock:
                 self.release()
                 self._take()
                 return
-        raise ClaimLostError(
-            f"{self._folder} was removed, moved or replaced while this run was using it, and may "
-            "now be another run's. This run stops, and leaves the folder as it is."
-        )
+        raise ClaimLostError.replaced(self._folder)
 
     def release(self) -> None:
         file, self._file = self._file, None

@@ -4,44 +4,68 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import io
 import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, TypeAlias
 
 from stepwell import storage
-from stepwell._filesystem.interface import AnyPath, Bytes, FileSystem, Info
+from stepwell._arguments import as_text
+from stepwell._filesystem import client
+from stepwell._filesystem.interface import GENERATIONS, LOCK, AnyPath, Bytes, FileSystem, Info
 from stepwell._filesystem.local import LocalFileSystem
+from stepwell._filesystem.remote import RemoteFileSystem
+from stepwell._urls import Url, is_url
 
-Location: TypeAlias = Path
+Location: TypeAlias = Path | Url
 
-_LOCAL = LocalFileSystem()
+_LOCAL, _REMOTE = LocalFileSystem(), RemoteFileSystem()
 
 
 def location(name: str, value: object) -> Location:
-    """The absolute path that the argument `name` means."""
-    return storage.local_path(name, value)
+    """The absolute path or the URL that the argument `name` means."""
+    if not isinstance(value, str | os.PathLike):
+        raise TypeError(f"{name} must be a path, got {value!r}")
+    if not (text := as_text(name, value)):
+        raise ValueError(f"{name} must be a path, got an empty string")
+    if not is_url(text):
+        return Path(text).absolute()
+    if not is_url(text.rstrip("/")):
+        raise ValueError(f"{name} must name a bucket or a host, got {text!r}")
+    client.backends(text)
+    return at(text)
 
 
 def at(path: AnyPath) -> Location:
     """A path that has been checked already, as an object."""
-    return Path(str(path))
+    return Url(str(path).rstrip("/")) if is_url(path) else Path(str(path))
+
+
+def canonical(path: str | os.PathLike[str]) -> str:
+    """The same for every spelling of a path."""
+    return str(at(path)) if is_url(path) else os.path.realpath(path)
 
 
 def of(path: AnyPath) -> FileSystem:
-    return _LOCAL
+    return _REMOTE if is_url(path) else _LOCAL
 
 
 def exists(path: AnyPath) -> bool:
-    return os.path.exists(str(path))
+    return _kind(path) is not None
 
 
 def is_file(path: AnyPath) -> bool:
-    return os.path.isfile(str(path))
+    return _kind(path) == "file"
 
 
 def is_dir(path: AnyPath) -> bool:
-    return os.path.isdir(str(path))
+    return _kind(path) == "folder"
+
+
+def was_claimed(folder: AnyPath) -> bool:
+    """Whether a run has ever written in `folder`, here or where it was copied from."""
+    return exists(at(folder) / LOCK) or exists(at(folder) / GENERATIONS)
 
 
 def size_of(path: AnyPath) -> int:
@@ -64,6 +88,14 @@ def glob(pattern: str) -> list[str]:
 
 def open_stream(path: AnyPath) -> IO[bytes]:
     return of(path).open_stream(path)
+
+
+def read_at(stream: IO[bytes], offset: int, size: int) -> bytes:
+    """Read from a stream without trusting its position, which a forked child may share."""
+    if hasattr(os, "pread") and isinstance(getattr(stream, "raw", stream), io.FileIO):
+        return os.pread(stream.fileno(), size, offset)
+    stream.seek(offset)
+    return stream.read(size)
 
 
 def read_bytes(path: AnyPath) -> bytes:
@@ -90,3 +122,14 @@ def replace_file(path: AnyPath, *pieces: Bytes) -> None:
     filesystem = of(path)
     filesystem.ensure_folder(os.path.dirname(str(path)))
     filesystem.replace_file(path, pieces)
+
+
+def _kind(path: AnyPath) -> str | None:
+    """As in `os.path`, what a disk will not tell of is absent. A store's failure is raised."""
+    try:
+        info = of(path).info(path)
+    except (OSError, ValueError):
+        if is_url(path):
+            raise
+        return None
+    return None if info is None else info.kind

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from stepwell import _filesystem as fs
 from stepwell._arguments import choice
-from stepwell.checkpoint import _finding, _plain, _run, _safetensors, _tensorflow
+from stepwell.checkpoint import _finding, _omitted, _plain, _run, _safetensors, _tensorflow
 from stepwell.checkpoint._finding import PathLike
 from stepwell.checkpoint._reader import open_reader
 from stepwell.checkpoint._store import Store
@@ -69,6 +69,8 @@ def _format_of(target: str) -> str:
 
 
 def _misfit(name: str, value: object, to: str) -> str | None:
+    if isinstance(value, _omitted.Omitted):
+        return _omitted.REASON
     if not isinstance(value, Tensor):
         is_text = isinstance(value, bytes) or getattr(value, "dtype", None) == "O"
         return None if is_text and to == "tensorflow" else "it is not a tensor of numbers"
@@ -79,7 +81,7 @@ def _misfit(name: str, value: object, to: str) -> str | None:
 
 def _to_plain(path: str, values: dict[str, Any], step: int | None, replace: bool) -> str:
     file = fs.at(path) / f"model{_plain.SUFFIX}" if _is_folder(path) else fs.at(path)
-    _refuse(file.exists() and not replace, file)
+    _refuse(fs.exists(file) and not replace, file)
     if _run.is_checkpoint(file.parent):
         raise CheckpointError(f"{file.parent} is a checkpoint, which must stay as it was saved.")
     _plain.write_plain(file, values, step)
@@ -94,7 +96,7 @@ def _to_tensorflow(path: str, values: dict[str, Any], step: int | None, replace:
         values = {"global_step": torch.tensor(step), **values}
     _tensorflow.write_checkpoint(prefix, values)
     # A state file that is there belongs to a run, which this must not redirect.
-    if not fs.at(prefix).with_name("checkpoint").exists():
+    if not fs.exists(fs.at(prefix).with_name("checkpoint")):
         _tensorflow.write_state(os.path.dirname(prefix), prefix, [prefix])
     return prefix
 

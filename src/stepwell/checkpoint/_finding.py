@@ -155,7 +155,7 @@ def find(path: str) -> CheckpointReader | TensorFlowReader:
     """The checkpoint that `path` is or lies in, or the newest sound one of the run that it is."""
     if _tensorflow.is_held(path):
         return TensorFlowReader(path)
-    single = None if _is_tensorflows(path) else _open_single(fs.at(path))
+    single = None if is_tensorflows(path) else _open_single(fs.at(path))
     if found := single or _newest(path, trust_only_one=True):
         return found
     if not fs.exists(path):
@@ -167,12 +167,12 @@ def _newest(
     path: str, *, trust_only_one: bool = False
 ) -> CheckpointReader | TensorFlowReader | None:
     """The checkpoint with the higher step, in a folder that has both kinds."""
-    own = None if _is_tensorflows(path) else _first_sound(fs.at(path), _newest_first)
+    own = None if is_tensorflows(path) else _first_sound(fs.at(path), _newest_first)
     above = own.manifest.step if own else None
     return _tensorflow.first_sound(path, above=above, trust_only_one=trust_only_one) or own
 
 
-def _is_tensorflows(path: str) -> bool:
+def is_tensorflows(path: str) -> bool:
     """Whether `path` is a prefix or a file of TensorFlow's. A folder may hold either kind."""
     return bool(_tensorflow.named_by(path) or (fs.is_file(path) and _tensorflow.candidates(path)))
 
@@ -193,7 +193,7 @@ def _polls(path: str) -> Iterator[str | None]:
         return list(itertools.takewhile(lambda entry: entry.step != step, reversed(entries)))
 
     while True:
-        own = None if _is_tensorflows(path) else _first_sound(fs.at(path), unseen, damaged)
+        own = None if is_tensorflows(path) else _first_sound(fs.at(path), unseen, damaged)
         above = (
             own.manifest.step if own else step if isinstance(current, CheckpointReader) else None
         )
@@ -244,12 +244,12 @@ def _first_sound(
     if single := _open_single(path):
         single.verify()
         return single
-    if path.is_file() and (path.suffix in (".pt", ".pth") or _is_zip(path)):
+    if fs.is_file(path) and (path.suffix in (".pt", ".pth") or _is_zip(path)):
         raise CheckpointError(
             f"{path} is neither a run's folder nor a file of a checkpoint. If torch.save wrote "
-            "it, load it with torch.load: stepwell reads no pickles."
+            "it, load it with torch.load or stepwell.checkpoint.adopt: this reads no pickles."
         )
-    if path.exists() and not path.is_dir():
+    if fs.exists(path) and not fs.is_dir(path):
         raise CheckpointError(
             f"{path} is neither a run's folder nor a file of a checkpoint. If it is a V1 "
             f"checkpoint of TensorFlow's, it is cut short at offset {fs.size_of(path)}."
@@ -288,13 +288,13 @@ def _newest_first(entries: list[_run.Entry]) -> list[_run.Entry]:
 
 def _open_single(path: Location) -> CheckpointReader | None:
     """The checkpoint that `path` is or lies in, if any. It may be pruned at any moment."""
-    folder = path.parent if path.is_file() else path
+    folder = path.parent if fs.is_file(path) else path
     try:
         if _run.is_checkpoint(folder):
             return CheckpointReader(folder)
     except CheckpointError:
-        if folder.exists():
+        if fs.exists(folder):
             raise
-    if path.exists():
+    if fs.exists(path):
         return None
-    return _held.get(path) or (None if path.parent.exists() else _held.get(path.parent))
+    return _held.get(path) or (None if fs.exists(path.parent) else _held.get(path.parent))

@@ -21,8 +21,8 @@ NAME = "manifest.json"
 TREE = "state.json"
 FORMAT = "stepwell-checkpoint"
 SHARDS = "shards"  # the tree that says which rank's file holds which part of a split tensor
-# A checkpoint without shards is still written as version 1, which older releases can read.
-VERSIONS = _WHOLE, _SHARDED = 1, 2
+# A checkpoint has the lowest version that can hold it, so that older releases read what they can.
+VERSIONS = _WHOLE, _SHARDED, _OMITTING = 1, 2, 3
 # The first line is the checksum of the rest. No version may change that: it is what tells a
 # newer version from a flipped bit.
 _FIRST_LINE = b'{"crc32c": "%08x",\n'
@@ -60,6 +60,7 @@ class Manifest:
     trees: dict[str, str] = dataclasses.field(default_factory=dict)  # each tree's file
     # The metrics that an evaluation gave off its schedule, because the run paused here.
     provisional: frozenset[str] = frozenset()
+    omits: bool = False  # whether it leaves out frozen tensors; this only decides the version
 
     @property
     def ranks(self) -> int:
@@ -80,7 +81,7 @@ class Manifest:
         return fields | ({"provisional": sorted(self.provisional)} if self.provisional else {})
 
     def to_bytes(self) -> bytes:
-        version = _SHARDED if SHARDS in self.trees else _WHOLE
+        version = _OMITTING if self.omits else _SHARDED if SHARDS in self.trees else _WHOLE
         fields = {"format": FORMAT, "version": version, **self.summary()}
         fields["metrics"] = {k: v if math.isfinite(v) else str(v) for k, v in self.metrics.items()}
         fields["files"] = {name: vars(file) for name, file in self.files.items()}

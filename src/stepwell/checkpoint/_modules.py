@@ -13,9 +13,17 @@ from torch.nn import Module
 from torch.nn.parameter import is_lazy
 
 from stepwell._compat.dtensor import local_tensor
-from stepwell._compat.modules import is_extra_state, layer_versions, set_layer_versions, unwrapped
+from stepwell._compat.modules import (
+    has_own_loader,
+    is_extra_state,
+    layer_versions,
+    own_buffers,
+    set_layer_versions,
+    unwrapped,
+)
 from stepwell._messages import listed
 from stepwell.checkpoint import _shards
+from stepwell.checkpoint._omitted import Omitted
 from stepwell.checkpoint._tensors import name_of
 from stepwell.errors import CheckpointError
 
@@ -66,6 +74,8 @@ def load_some(bare: Module, values: Mapping[str, Any], versions: object = None) 
     # Some layers' loaders need all their keys, so the rest is loaded onto itself.
     state = OrderedDict((key, value) for key, value in own.items() if not is_extra_state(key))
     state.update((key, value) for key, value in values.items() if not is_lazy(value))
+    for key in [key for key, value in state.items() if isinstance(value, Omitted)]:
+        del state[key]
     state = _shards.placed(state, own)
     set_layer_versions(state, versions or layer_versions(own))
     bare.load_state_dict(state, strict=False)
@@ -77,7 +87,7 @@ def warn_if_untied(assignments: Iterable[tuple[str, object, object]]) -> None:
     last: dict[int, tuple[str, object]] = {}
     lost = []
     for name, own, value in assignments:
-        if isinstance(own, Tensor):
+        if isinstance(own, Tensor) and not isinstance(value, Omitted):
             if (before := last.get(id(own))) and _differ(before[1], value):
                 lost.append(f"{name} overwrites {before[0]}")
             last[id(own)] = name, value
@@ -107,6 +117,8 @@ def misfit(
     """
     if not isinstance(own, Tensor) or is_extra_state(key):
         return None
+    if isinstance(saved, Omitted):
+        return saved.misfit(own)
     if not isinstance(saved := _shards.outline(saved), Tensor):
         return f"is a {type(saved).__name__} in the checkpoint, but a tensor in the model"
     if is_lazy(saved):
@@ -129,13 +141,16 @@ def misfit(
 
 
 def _resizes_on_loading(bare: Module, key: str) -> bool:
-    """Quantization's observers learn their shapes from data, or from a checkpoint."""
+    """A buffer may, if its layer has its own way to load, as quantization's observers have."""
+    path, _, name = key.rpartition(".")
     try:
-        owner = bare.get_submodule(key.rpartition(".")[0])
+        owner = bare.get_submodule(path)
     except AttributeError:
         return False
     homes = ("torch.ao.quantization.", "torchao.quantization.")
-    return any(kind.__module__.startswith(homes) for kind in type(owner).__mro__)
+    if any(kind.__module__.startswith(homes) for kind in type(owner).__mro__):
+        return True
+    return name in own_buffers(owner) and has_own_loader(owner)
 
 
 def _holds(wide: torch.dtype, narrow: torch.dtype) -> bool:

@@ -16,6 +16,10 @@ def no_such_variable(path: str, name: object, known: Iterable[str]) -> Checkpoin
     return _NoSuchVariableError(f"{path} has no variable {name!r}{suggestion(name, known)}.")
 
 
+def omitted_variable(path: str, name: str, reason: str) -> CheckpointError:
+    return _NoSuchVariableError(f"{path} does not hold {name!r}: {reason}.")
+
+
 def suggestion(name: object, known: Iterable[str]) -> str:
     """The end of a sentence that says that `name` is unknown."""
     names = list(known)

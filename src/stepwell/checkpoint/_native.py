@@ -101,7 +101,7 @@ def foreign_run(folder: Location, prefix: str) -> CheckpointError:
 
 def _load_share(path: Location, step: int, share: Share) -> Saved:
     """A rank's state. Split tensors, and those of models and optimizers, are left `Unread`."""
-    reader = CheckpointReader(path, step, hold=False)
+    reader = CheckpointReader(path, step, hold=fs.is_url(path))  # which takes no descriptor
     manifest, tree = reader.manifest, reader.tree()
     with reader.explained():
         common = {part: node for part, node in _tree.children(tree).items() if part in COMMON}

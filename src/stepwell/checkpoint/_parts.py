@@ -45,6 +45,10 @@ class Writers(Protocol):
     def share(self) -> Share | None:
         """This rank's share of a checkpoint, or None for a process that is alone."""
 
+    @property
+    def longest_wait(self) -> float | None:
+        """The seconds for which one writer may keep the others waiting, if there is a limit."""
+
     def on_chief(self, task: str, function: Callable[[], _T]) -> _T:
         """Call `function` on the chief alone, and give all its result, which is JSON."""
 
@@ -101,7 +105,7 @@ class Format(Protocol):
 
 
 class OneWriter:
-    share = None
+    share = longest_wait = None
 
     def on_chief(self, task: str, function: Callable[[], _T]) -> _T:
         return function()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 
 from stepwell import _filesystem as fs
+from stepwell import storage
 from stepwell._filesystem import Location
 from stepwell.checkpoint import _run, _safetensors
 from stepwell.errors import CheckpointError
@@ -28,7 +30,7 @@ class PlainReader:
         self.path = path
         self.metrics: Mapping[str, float] = {}
         with self._explained():
-            self._file: Any = safetensors.safe_open(path, "pt")
+            self._file: Any = safetensors.safe_open(self._local(path), "pt")
             names = sorted(self._file.keys())
             self.shapes: Mapping[str, list[int] | None] = {
                 name: self._file.get_slice(name).get_shape() for name in names
@@ -43,6 +45,16 @@ class PlainReader:
     def read(self, name: str) -> Any:
         with self._explained(), torch.inference_mode(False):
             return self._file.get_tensor(name).clone()  # or it would stay tied to the file
+
+    def _local(self, path: str) -> str:
+        """safetensors maps its file into memory, so a remote one is fetched first."""
+        if not fs.is_url(path):
+            return path
+        copy = fs.of(path).draft_in(fs.at(path).parent, "download")
+        weakref.finalize(self, storage.remove, copy)
+        with contextlib.closing(fs.of(path).open(path)) as file:
+            storage.write_file(copy, fs.pieces_of(file))
+        return str(copy)
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:

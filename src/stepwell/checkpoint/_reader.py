@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any, Protocol
 
 from stepwell._arguments import flag
-from stepwell.checkpoint import _finding, _plain, _tensors, _tree
+from stepwell.checkpoint import _finding, _omitted, _plain, _pretrained, _tensors, _tree
 from stepwell.checkpoint._averages import averaged_entries
 from stepwell.checkpoint._checkpoint_reader import CheckpointReader
 from stepwell.checkpoint._finding import PathLike
@@ -37,10 +37,21 @@ def open_reader(path: PathLike, *, averaged: bool = False) -> Reader:
         if averaged:
             raise CheckpointError(f"{path} holds no averaged weights, as it is a plain file.")
         return _plain.PlainReader(path)
+    if file := _pretrained.weights_file(path):
+        if averaged:
+            raise CheckpointError(f"{path} holds no averaged weights, as save_pretrained wrote it.")
+        return _pretrained.PretrainedReader(file)
+    if file := _pretrained.weights_file(path, _pretrained.PICKLED):
+        raise CheckpointError(f"{file} is of pickles, which only stepwell.checkpoint.adopt reads.")
     found = _finding.find(path)
     if isinstance(found, CheckpointReader):
         return _OwnReader(found, averaged)
     return TensorFlowReader(found.path, averaged=True) if averaged else found
+
+
+def omitted_in(reader: Reader) -> Mapping[str, _omitted.Omitted]:
+    """The frozen tensors that the checkpoint has only a checksum of."""
+    return reader.omitted if isinstance(reader, _OwnReader) else {}
 
 
 class _OwnReader:
@@ -60,6 +71,11 @@ class _OwnReader:
                 (f"{model}.{key}" if len(models) > 1 else key): node
                 for model, nodes in models.items()
                 for key, node in nodes.items()
+            }
+            self.omitted = {
+                name: _omitted.Omitted.from_json(node["omitted"])
+                for name, node in self._nodes.items()
+                if isinstance(node, dict) and "omitted" in node
             }
             self.shapes: Mapping[str, list[int] | None] = {
                 name: _tensors.shape_of(node) for name, node in self._nodes.items()

@@ -6,10 +6,11 @@ from collections.abc import Iterator, Mapping
 
 from torch import Tensor
 
+from stepwell.checkpoint import _omitted
 from stepwell.checkpoint._finding import PathLike
-from stepwell.checkpoint._names import no_such_variable
+from stepwell.checkpoint._names import no_such_variable, omitted_variable
 from stepwell.checkpoint._names import suggestion as suggestion
-from stepwell.checkpoint._reader import Reader, open_reader
+from stepwell.checkpoint._reader import Reader, omitted_in, open_reader
 from stepwell.checkpoint._tensorflow import RESERVED
 
 
@@ -38,7 +39,14 @@ class Checkpoint(Mapping[str, Tensor]):
         """The values that were logged since the save before."""
         return dict(self._reader.metrics)
 
+    @property
+    def omitted(self) -> list[str]:
+        """The names of the frozen parameters that `Checkpointer(frozen="omit")` left out."""
+        return list(omitted_in(self._reader))
+
     def __getitem__(self, name: str) -> Tensor:
+        if name in omitted_in(self._reader):
+            raise omitted_variable(self.path, name, _omitted.REASON)
         if name not in self._shapes:
             raise no_such_variable(self.path, name, self._shapes)
         tensor: Tensor = self._reader.read(name)
@@ -54,7 +62,8 @@ class Checkpoint(Mapping[str, Tensor]):
         return len(self._shapes)
 
     def __repr__(self) -> str:
-        return f"<Checkpoint {self.path}: step {self.step}, {len(self)} variables>"
+        omitted = f", {len(self.omitted)} omitted" * bool(self.omitted)
+        return f"<Checkpoint {self.path}: step {self.step}, {len(self)} variables{omitted}>"
 
 
 def load_checkpoint(ckpt_dir_or_file: PathLike, *, averaged: bool = False) -> Checkpoint:

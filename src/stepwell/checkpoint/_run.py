@@ -8,7 +8,6 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from stepwell import _filesystem as fs
-from stepwell._filesystem import LOCK as LOCK
 from stepwell._filesystem import Location
 from stepwell.checkpoint import _manifest
 from stepwell.errors import CheckpointError
@@ -39,7 +38,7 @@ def is_checkpoint(folder: Location) -> bool:
     """Whether this is one checkpoint, be it damaged or renamed, and not a run's folder."""
     names = set(names_in(folder))
     own = {_manifest.NAME, _manifest.TREE}
-    if LOCK in names or any(_NAME.fullmatch(name) for name in names):
+    if {fs.LOCK, fs.GENERATIONS} & names or any(_NAME.fullmatch(name) for name in names):
         return False
     return own <= names or bool(own & names and _NAME.search(folder.name))
 
@@ -76,4 +75,15 @@ def names_in(directory: Location) -> list[str]:
     try:
         return fs.names_in(directory)
     except OSError as error:
+        if fs.is_url(directory):
+            raise unreachable(directory, error) from None
         raise CheckpointError(f"The folder {directory} could not be read: {error}") from error
+
+
+def unreachable(directory: Location, error: OSError) -> CheckpointError:
+    advice = "Check the address, the endpoint and the credentials."
+    if isinstance(error, FileNotFoundError):
+        advice = "Make the bucket first, or correct its name."
+    elif isinstance(error, PermissionError):
+        advice = "A run needs the permissions to list, read, write and delete there."
+    return CheckpointError(f"{directory} cannot be used. {error} {advice}")

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Mapping
 from stepwell import _filesystem as fs
 from stepwell._arguments import choice, integer, number
 from stepwell._filesystem import Location
-from stepwell.checkpoint import _run
+from stepwell.checkpoint import _omitted, _run
 from stepwell.checkpoint._manifest import DamageError, Manifest
 from stepwell.checkpoint._native import NativeFormat
 from stepwell.checkpoint._parts import Commit, Format, OneWriter, Writers
@@ -23,16 +23,20 @@ from stepwell.checkpoint._staging import Staging
 from stepwell.errors import CheckpointError, ClusterError
 from stepwell.formats.checkpoints.files import DamagedFileError
 
+_POLL_SECONDS = 0.05
+
 
 @dataclasses.dataclass
 class _Save:
     """A save in progress. The writing thread fills this in, and sets `done` last."""
 
     step: int
+    patience: fs.Patience
+    told_of_delay: bool = False
     path: Location | None = None
     done: threading.Event = dataclasses.field(default_factory=threading.Event)
     failure: BaseException | None = None
-    pruning_failure: OSError | None = None
+    pruning_failure: Exception | None = None
 
 
 class Store:
@@ -108,7 +112,7 @@ class Store:
         """The newest checkpoint that verifies; None only if the folder never held one."""
         self._require_open()
         self._writers.on_all("finish its save", self._finish)
-        with fs.guarded(self._claim):
+        with fs.guarded(self._claim), fs.patiently(fs.logging_patience(self._writers.longest_wait)):
             while found := self._writers.on_chief("find the newest checkpoint", self._newest):
                 if saved := self._load(found[0], self.directory / found[1]):
                     return saved
@@ -139,7 +143,14 @@ class Store:
         values = {str(name): float(value) for name, value in metrics.items()}
         self._finish()
         unsure = frozenset(values.keys() & set(provisional))
-        manifest = Manifest(step, time.time(), values, self._retention.best, provisional=unsure)
+        manifest = Manifest(
+            step,
+            time.time(),
+            values,
+            self._retention.best,
+            provisional=unsure,
+            omits=_omitted.is_in(state),
+        )
 
         def copy() -> Snapshot:
             return take_snapshot(state, self._staging, self._rank)
@@ -147,7 +158,7 @@ class Store:
         commit = self._format.stage(
             self.directory, step, state, copy, self._writers, self._retention
         )
-        save = _Save(step)
+        save = _Save(step, fs.Patience(at_most=self._writers.longest_wait))
         work = (save, commit, manifest)
         try:
             if background:
@@ -167,10 +178,26 @@ class Store:
         self._finish()
         return self.poll()
 
+    def settle(self) -> tuple[int, Location] | None:
+        """As `wait`, but a save that meets an outage is given up, and raises `OutageError`."""
+        if self._pending is not None:
+            self._pending.patience.end()
+        return self.wait()
+
+    def wait_unless_delayed(self) -> tuple[int, Location] | None:
+        """As `wait`, but a save that meets an outage is left to go on in the background."""
+        if (save := self._pending) is not None and fs.is_url(self.directory):
+            while not save.done.wait(_POLL_SECONDS):
+                if save.patience.first_failure is not None:
+                    return self.poll()
+        return self.wait()
+
     def poll(self) -> tuple[int, Location] | None:
         """The step and path of a save completed since last asked. A failure is raised, once."""
         if self._pending is not None and self._pending.done.is_set():
             self._finish()
+        elif self._pending is not None:
+            self._tell_of_delay(self._pending)
         completed, self._completed = self._completed, None
         return completed
 
@@ -188,13 +215,17 @@ class Store:
 
     def _claim_folder(self) -> None:
         directory = self.directory
-        self.check_folder()
         try:
+            self.check_folder()
             self._claim = fs.of(directory).claim(directory)
         except BlockingIOError:
             raise CheckpointError(
                 f"{directory} is in use by another run. Stop that one, or use another folder."
             ) from None
+        except OSError as error:
+            if not fs.is_url(directory):
+                raise
+            raise _run.unreachable(directory, error) from None
         if self._claim.warning:
             _warn(self._claim.warning)
         try:
@@ -252,14 +283,18 @@ class Store:
     def _write(self, save: _Save, commit: Commit, manifest: Manifest) -> None:
         try:
             with fs.guarded(self._claim):
-                save.path = commit(manifest)
+                with fs.patiently(save.patience):
+                    save.path = commit(manifest)
                 try:
                     if not self._rank:
                         self._format.prune(self.directory, self._retention, save.path)
-                except OSError as error:  # such as a reader's open files, on NFS or Windows
+                except (OSError, CheckpointError) as error:
+                    # Such as a reader's open files on NFS or Windows, or an outage.
+                    if isinstance(error, fs.ClaimLostError):
+                        raise
                     save.pruning_failure = error
         except BaseException as error:
-            save.failure = error
+            save.failure = fs.outage_behind(error)
         finally:
             save.done.set()
 
@@ -282,11 +317,17 @@ class Store:
             raise save.failure
         assert save.path is not None
         self._completed = save.step, save.path
+        self._tell_of_delay(save)
         if save.pruning_failure is not None:
             _warn(
                 f"Step {save.step} was saved, but an old checkpoint could not be removed: "
                 f"{save.pruning_failure}. The next save tries again."
             )
+
+    def _tell_of_delay(self, save: _Save) -> None:
+        if save.patience.first_failure is not None and not save.told_of_delay:
+            save.told_of_delay = True
+            _warn(f"The save of step {save.step} is delayed. {save.patience.first_failure}")
 
     def _close_quietly(self) -> None:
         with contextlib.suppress(Exception):  # no caller is left to tell

@@ -22,6 +22,7 @@ from torch import Tensor
 
 from stepwell._compat.modules import layer_versions, set_layer_versions
 from stepwell.checkpoint import _tensors
+from stepwell.checkpoint._omitted import Omitted
 from stepwell.checkpoint._tensors import Fetch, Keep, Reference, Where
 from stepwell.schedules._schedule import Schedule, as_call, from_call
 
@@ -51,6 +52,8 @@ def encode(value: Any, keep: Keep, where: Where = ()) -> Any:
         if problem := _tensors.why_unencodable(value, keep):
             raise refusal(where, problem)
         return _tensors.encode(value, keep, where)
+    if kind is Omitted:
+        return {"omitted": value.to_json()}
     if len(where) > _DEEPEST:
         raise refusal(where[:6], "it contains itself, or is nested too deeply")
     if kind in (dict, OrderedDict, Counter, defaultdict):
@@ -142,6 +145,7 @@ _LEAVES: dict[str, Callable[[Any], object]] = {
     "bytes": base64.b64decode,
     "bytearray": lambda body: bytearray(base64.b64decode(body)),
     "range": lambda body: range(*body),
+    "omitted": Omitted.from_json,
     "path": Path,
     "size": torch.Size,
     "device": _device,

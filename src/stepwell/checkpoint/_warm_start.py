@@ -12,8 +12,10 @@ from torch import Tensor
 from torch.nn import Module
 
 from stepwell._compat.modules import unwrapped
+from stepwell._messages import listed
 from stepwell.checkpoint import _modules, _shards
 from stepwell.checkpoint._names import suggestion
+from stepwell.checkpoint._omitted import Omitted
 from stepwell.checkpoint._reader import Reader
 from stepwell.errors import CheckpointError
 
@@ -73,16 +75,18 @@ def load_by_name(
             raise CheckpointError("\n  ".join([heading, *reasons]) + f"\n{advice}")
         _modules.warn_if_untied((name, slots[name].value, new) for name, new in values.items())
         _assign(values, slots)
-    loaded = {name: sources[name] for name in values}
+    loaded = {name: sources[name] for name, new in values.items() if not isinstance(new, Omitted)}
+    same = [name for name in values if name not in loaded]
+    notes = [f"{listed(same, 3)}: left out as frozen, and the same in this model"] * bool(same)
     filled = {id(slots[name].value) for name in values}
     skipped = {
         name: problems.get(name, f"{name} is not in assignment_map")
         for name, slot in slots.items()
         if name not in values and not (isinstance(slot.value, Tensor) and id(slot.value) in filled)
     }
-    used = set(loaded.values())
+    used = {sources[name] for name in values}
     unused = [name for name in reader.shapes if name not in used]
-    return WarmStart(reader.path, reader.step, loaded, skipped, unused)
+    return WarmStart(reader.path, reader.step, loaded, skipped, unused, notes)
 
 
 def _slots(model: object, reader: Reader, stack: contextlib.ExitStack) -> dict[str, _Slot]:
@@ -180,9 +184,9 @@ def _assign(values: dict[str, Any], slots: dict[str, _Slot]) -> None:
     by_module: dict[Module, dict[str, Any]] = {}
     for name, value in values.items():
         slot = slots[name]
-        if slot.module is None:
-            slot.value.copy_(value)
-        else:
+        if slot.module is not None:
             by_module.setdefault(slot.module, {})[slot.key] = value
+        elif not isinstance(value, Omitted):
+            slot.value.copy_(value)
     for module, state in by_module.items():
         _modules.load_some(module, state)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import json
 from collections.abc import Callable, Iterable, Iterator
@@ -21,8 +22,15 @@ def commit(
     directory: Location, manifest: Manifest, fill: Callable[[Location], dict[str, File]]
 ) -> Location:
     """Add a checkpoint to a run. `fill` is given a new folder, and returns the files it wrote."""
-    path = _run.new_path(directory, manifest.step)
-    with fs.of(path).transaction(path) as transaction:
+    with contextlib.ExitStack() as stack:
+        while True:
+            path = _run.new_path(directory, manifest.step)
+            try:
+                transaction = stack.enter_context(fs.of(path).transaction(path))
+                break
+            except FileExistsError:  # a run that this one has replaced took the name just now
+                if path == _run.new_path(directory, manifest.step):
+                    raise
         files = fill(directory / transaction.name)
         trees = {n.removesuffix(".json"): n for n, file in files.items() if file.format == "tree"}
         same_step = [each for each in _run.entries(directory) if each.step == manifest.step]

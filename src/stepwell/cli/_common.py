@@ -12,7 +12,9 @@ from typing import Any
 
 import click
 
+from stepwell import _urls
 from stepwell._logging import describe
+from stepwell._messages import listed
 from stepwell.errors import StepwellError
 
 
@@ -20,9 +22,24 @@ class _Absolute(click.Path):
     """A job runs in its own folder, so a path is fixed where it was typed."""
 
     def convert(self, value: Any, param: Any, ctx: Any) -> Any:
+        if _urls.is_url(value):
+            self.fail(f"{_urls.redacted(value)} is a URL, and this must be a local path.")
         return super().convert(Path(os.path.expanduser(value)).absolute(), param, ctx)
 
 
+class _Run(_Absolute):
+    """A run may also be at a URL."""
+
+    def convert(self, value: Any, param: Any, ctx: Any) -> Any:
+        if not _urls.is_url(text := _urls.parse(os.fsdecode(value))):
+            return super().convert(text, param, ctx)
+        from stepwell import _filesystem as fs
+
+        with plain_messages(ValueError):
+            return fs.location("The run", text)
+
+
+RUN = _Run(path_type=Path)
 PATH = _Absolute(path_type=Path)
 FOLDER = _Absolute(file_okay=False, path_type=Path)
 FILE = _Absolute(dir_okay=False, path_type=Path)
@@ -31,9 +48,9 @@ job_argument = click.argument("job", required=False, type=click.Path(path_type=P
 dir_option = click.option(
     "--dir",
     "directory",
-    type=FOLDER,
+    type=_Run(file_okay=False, path_type=Path),
     metavar="DIR",
-    help="The run's folder. The default is runs/NAME beside the job file.",
+    help="The run's folder, or its URL. The default is runs/NAME beside the job file.",
 )
 best_option = click.option(
     "--best", is_flag=True, help="Take the best checkpoint, by the job's checkpoints.keep_best."
@@ -75,7 +92,7 @@ def plain_messages(*also: type[Exception], own_output: bool = False) -> Iterator
             if not isinstance(error, (StepwellError, OSError, *also)) or from_users_code(error):
                 raise
             lines = [str(error), *getattr(error, "__notes__", ())]
-            raise click.ClickException("\n".join(lines)) from error
+            raise click.ClickException(_urls.redacted("\n".join(lines))) from error
 
 
 def print_result(step: int | None, metrics: Mapping[str, float], *, as_json: bool) -> None:
@@ -85,8 +102,17 @@ def print_result(step: int | None, metrics: Mapping[str, float], *, as_json: boo
         click.echo(f"After {step} steps: {describe(metrics)}".removesuffix(": "))
 
 
+def print_left_out(reasons: Mapping[str, str]) -> None:
+    """A line for each reason, as a frozen base has hundreds of tensors with the same."""
+    for reason in dict.fromkeys(reasons.values()):
+        names = (name for name, own in reasons.items() if own == reason)
+        click.echo(f"Left out {listed(names, 3)}: {reason}.", err=True)
+
+
 def shown(path: str | Path, here: Path | None = None) -> str:
     """Relative, if it is in the folder where the command was typed."""
+    if _urls.is_url(path):
+        return str(path)
     path, here = Path(path), here or Path.cwd()
     return str(path.relative_to(here) if path.is_relative_to(here) else path)
 

@@ -11,9 +11,10 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from stepwell.checkpoint import _finding, _plain, _run, _tensorflow, _tree
+from stepwell import _filesystem as fs
+from stepwell.checkpoint import _finding, _plain, _pretrained, _run, _tensorflow, _tree
 from stepwell.checkpoint._checkpoint_reader import CheckpointReader
-from stepwell.checkpoint._reader import Reader, open_reader
+from stepwell.checkpoint._reader import Reader, omitted_in, open_reader
 from stepwell.checkpoint._retention import readable_manifests
 from stepwell.cli import _graphs
 from stepwell.data import read_records
@@ -31,13 +32,13 @@ _KNOWN = "a run, a checkpoint, a TFRecord file, an event file or a safetensors f
 
 def contents_of(given: str, *, verify: bool) -> Contents:
     path = _finding.absolute("PATH", given)
-    if os.path.isfile(path) and _begins_as_events(Path(path)):
-        return _events(Path(path))
+    if fs.is_file(path) and _begins_as_events(fs.at(path)):
+        return _events(fs.at(path))
     if not _begins_as_records(path) and _is_checkpoint(path):
         return _checkpoint(path, verify)
-    if os.path.isdir(path) and _reading.event_files(Path(path)):
-        return _events(Path(path))
-    if path.endswith(_GRAPHS) and os.path.isfile(path) and not _begins_as_records(path):
+    if fs.is_dir(path) and _reading.event_files(fs.at(path)):
+        return _events(fs.at(path))
+    if path.endswith(_GRAPHS) and fs.is_file(path) and not _begins_as_records(path):
         return {"kind": "graph", "path": path, "graph": _graphs.graph_alone(path)}
     try:
         files = find_files(path)
@@ -47,7 +48,7 @@ def contents_of(given: str, *, verify: bool) -> Contents:
             raise
         raise DataError(f"{path} is not {_KNOWN}, or its start is damaged.") from None
     except FileNotFoundError:
-        problem = f"is not {_KNOWN}, and holds none" if os.path.exists(path) else "does not exist"
+        problem = f"is not {_KNOWN}, and holds none" if fs.exists(path) else "does not exist"
         raise FileNotFoundError(f"{path} {problem}.") from None
     return _records(path, files)
 
@@ -55,18 +56,20 @@ def contents_of(given: str, *, verify: bool) -> Contents:
 def _begins_as_records(path: str) -> bool:
     """Asked first, since shards of records are named like those of a V1 checkpoint."""
     with contextlib.suppress(RecordError):
-        return os.path.isfile(path) and next(read_records(path), None) is not None
+        return fs.is_file(path) and next(read_records(path), None) is not None
     return False
 
 
 def _is_checkpoint(path: str) -> bool:
-    folder = Path(path).parent if os.path.isfile(path) else Path(path)
+    folder = fs.at(path).parent if fs.is_file(path) else fs.at(path)
     if _plain.is_plain(path) or _run.is_checkpoint(folder) or _tensorflow.find_prefix(path):
         return True
-    if os.path.isdir(path) and not _run.entries(folder):
+    if _pretrained.weights_file(path):
+        return True
+    if fs.is_dir(path) and not _run.entries(folder):
         _run.refuse_if_damaged(folder)
         return False
-    return os.path.isdir(path)
+    return fs.is_dir(path)
 
 
 def _checkpoint(path: str, verify: bool) -> Contents:
@@ -75,14 +78,19 @@ def _checkpoint(path: str, verify: bool) -> Contents:
     contents: Contents = {"kind": "safetensors", "path": reader.path, "step": reader.step}
     if isinstance(reader, _tensorflow.TensorFlowReader):
         contents |= _tensorflow_facts(path, reader, verify)
-    elif not isinstance(reader, _plain.PlainReader):
-        contents |= _own_facts(Path(path), reader, verify)
+    elif not isinstance(reader, _plain.PlainReader | _pretrained.PretrainedReader):
+        contents |= _own_facts(fs.at(path), reader, verify)
     contents["elements"] = sum(map(math.prod, shapes.values()))
     contents["variables"] = {
         name: {"dtype": reader.dtypes[name], "shape": shape} for name, shape in shapes.items()
     }
-    if os.path.isdir(path) and _reading.event_files(Path(path)):
-        contents["scalars"] = _scalars(Path(path))
+    if omitted := omitted_in(reader):
+        contents["omitted"] = {
+            name: {"dtype": each.dtype, "shape": list(each.shape), "crc32c": f"{each.crc32c:08x}"}
+            for name, each in omitted.items()
+        }
+    if fs.is_dir(path) and _reading.event_files(fs.at(path)):
+        contents["scalars"] = _scalars(fs.at(path))
     return contents
 
 
@@ -91,7 +99,7 @@ def _tensorflow_facts(path: str, reader: _tensorflow.TensorFlowReader, verify: b
         reader.verify()
     facts: Contents = {"kind": "tensorflow checkpoint", "version": reader.version}
     facts |= {"shards": reader.shards, "verified": verify}
-    if os.path.isdir(path) and (found := _tensorflow.prefixes_in(path)):
+    if fs.is_dir(path) and (found := _tensorflow.prefixes_in(path)):
         facts["checkpoints"] = {
             os.path.basename(prefix): {"step": None if step < 0 else step} for step, prefix in found
         }
@@ -100,8 +108,8 @@ def _tensorflow_facts(path: str, reader: _tensorflow.TensorFlowReader, verify: b
     return facts
 
 
-def _own_facts(path: Path, reader: Reader, verify: bool) -> Contents:
-    with contextlib.closing(CheckpointReader(Path(reader.path))) as folder:
+def _own_facts(path: fs.Location, reader: Reader, verify: bool) -> Contents:
+    with contextlib.closing(CheckpointReader(fs.at(reader.path))) as folder:
         if verify:
             folder.verify()
         parts = {name: _tree.children(node) for name, node in _tree.children(folder.tree()).items()}
@@ -114,7 +122,7 @@ def _own_facts(path: Path, reader: Reader, verify: bool) -> Contents:
             "state": list(parts.get("state", ())) or None,
             "metrics": dict(reader.metrics),
         }
-    if path.is_dir() and (manifests := readable_manifests(_run.entries(path))):
+    if fs.is_dir(path) and (manifests := readable_manifests(_run.entries(path))):
         facts["kind"] = "stepwell run"
         facts["checkpoints"] = {
             each.name: {
@@ -130,7 +138,7 @@ def _own_facts(path: Path, reader: Reader, verify: bool) -> Contents:
     return facts
 
 
-def _begins_as_events(file: Path) -> bool:
+def _begins_as_events(file: fs.Location) -> bool:
     if "tfevents" in file.name:
         return True
     with contextlib.suppress(RecordError), contextlib.closing(events.read_events(file)) as read:
@@ -139,12 +147,12 @@ def _begins_as_events(file: Path) -> bool:
     return False
 
 
-def _events(path: Path) -> Contents:
+def _events(path: fs.Location) -> Contents:
     files, count, graphs = _reading.event_files(path), 0, 0
     others: collections.Counter[tuple[str, str]] = collections.Counter()
     for file in files:
         kinds: dict[str, str] = {}
-        run = "." if file == path else file.parent.relative_to(path).as_posix()
+        run = "." if file == path else Path(file.parent).relative_to(path).as_posix()
         for event in _reading.readable_events(file, alone=file == path):
             count += 1
             graphs += event.WhichOneof("what") in ("graph_def", "meta_graph_def")
@@ -164,7 +172,7 @@ def _events(path: Path) -> Contents:
     }
 
 
-def _scalars(path: Path) -> Contents:
+def _scalars(path: fs.Location) -> Contents:
     by_tag = collections.defaultdict(list)
     for row in _reading.read_scalars(path):
         by_tag[_labelled(row.run, row.tag)].append(row)
@@ -181,7 +189,7 @@ def _labelled(run: str, tag: str) -> str:
 def _records(path: str, files: list[str]) -> Contents:
     compressions = set()
     for name in files:
-        with open(name, "rb") as file:
+        with fs.open_stream(name) as file:
             compressions.add(compression.detect(file))
     payloads = read_records(files, on_damage="skip")
     count = sum(1 for _ in payloads)

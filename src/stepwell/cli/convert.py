@@ -1,6 +1,6 @@
 import click
 
-from stepwell.cli._common import json_option, plain_messages, print_json
+from stepwell.cli._common import json_option, plain_messages, print_json, print_left_out
 
 
 @click.command(short_help="Copy a checkpoint into another format.")
@@ -35,5 +35,4 @@ def convert(
         print_json(done._asdict())
         return
     click.echo(f"Wrote {done.variables} variables from {done.source} to {done.target}")
-    for name, reason in done.left_out.items():
-        click.echo(f"Left out {name}: {reason}.", err=True)
+    print_left_out(done.left_out)

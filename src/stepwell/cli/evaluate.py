@@ -1,5 +1,4 @@
 import contextlib
-import os
 import sys
 from pathlib import Path
 from typing import Any
@@ -9,6 +8,7 @@ import click
 from stepwell._logging import describe
 from stepwell.cli._common import (
     PATH,
+    RUN,
     averaged_option,
     best_option,
     json_option,
@@ -22,7 +22,7 @@ _TIMEOUT = 3600
 
 
 @click.command(short_help="Evaluate a checkpoint, or follow a live run.")
-@click.argument("path", metavar="RUN", type=PATH)
+@click.argument("path", metavar="RUN", type=RUN)
 @best_option
 @averaged_option
 @click.option("--follow", is_flag=True, help="Evaluate new checkpoints until the run is finished.")
@@ -60,6 +60,7 @@ def evaluate(
         raise click.UsageError("--best and --follow do not go together.")
     if timeout is not None and not follow:
         raise click.UsageError("--timeout goes with --follow.")
+    from stepwell import _filesystem as fs
     from stepwell.checkpoint._reader import open_reader
     from stepwell.jobs import _evaluation
     from stepwell.jobs._source import located
@@ -70,7 +71,7 @@ def evaluate(
     with plain_messages(own_output=True):
         source = located(path, overrides)
         if follow:
-            absent = "" if os.path.exists(source.path) else ", which is not there yet"
+            absent = "" if fs.exists(source.path) else ", which is not there yet"
             click.echo(f"Following {shown(source.path)}{absent}", err=True)
             checkpoints = _evaluation.followed(source, patience)
         else:

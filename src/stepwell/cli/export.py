@@ -4,17 +4,19 @@ import click
 
 from stepwell.cli._common import (
     PATH,
+    RUN,
     averaged_option,
     best_option,
     json_option,
     plain_messages,
     print_json,
+    print_left_out,
     shown,
 )
 
 
 @click.command()
-@click.argument("path", metavar="RUN", type=PATH)
+@click.argument("path", metavar="RUN", type=RUN)
 @click.argument("target")
 @best_option
 @averaged_option
@@ -24,6 +26,7 @@ from stepwell.cli._common import (
     help="Write half-precision weights as float32, with the bits that master_bits kept.",
 )
 @click.option("--force", is_flag=True, help="Replace TARGET if it exists.")
+@click.option("--job", type=PATH, metavar="JOB", help="Build the model by this job, not the run's.")
 @json_option
 def export(
     path: Path,
@@ -32,12 +35,14 @@ def export(
     averaged: bool | None,
     full_precision: bool,
     force: bool,
+    job: Path | None,
     as_json: bool,
 ) -> None:
     """Write a run's weights as plain safetensors, for load_state_dict.
 
     RUN is a run's folder, one checkpoint, or a job that stands for its run. TARGET is a
-    .safetensors file, or a folder to put model.safetensors in.
+    .safetensors file, or a folder to put model.safetensors in. If the job's model has
+    save_pretrained, a folder is written by that, for from_pretrained.
 
     \b
     Example:
@@ -56,9 +61,9 @@ def export(
             averaged=averaged,
             in_full=full_precision,
             replace=force,
+            job=job,
         )
-    for name, reason in done.left_out.items():
-        click.echo(f"Left out {name}: {reason}.", err=True)
+    print_left_out(done.left_out)
     if as_json:
         print_json(done._asdict())
         return

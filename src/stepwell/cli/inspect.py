@@ -7,27 +7,49 @@ from stepwell.cli._common import aligned, json_option, plain_messages, print_jso
 
 
 @click.command(short_help="Show what is in a run, a checkpoint or a file.")
-@click.argument("path")
+@click.argument("path", metavar="PATH...", nargs=-1, required=True)
 @click.option("--verify", is_flag=True, help="Also read every tensor, and check its checksum.")
 @json_option
-def inspect(path: str, verify: bool, as_json: bool) -> None:
+def inspect(path: tuple[str, ...], verify: bool, as_json: bool) -> None:
     """Show what is in a run, a checkpoint, TFRecord files, event files or a safetensors file.
 
-    The kind is told from the contents. Checkpoints may be stepwell's or TensorFlow's.
+    The kind is told from the contents. Checkpoints may be stepwell's or TensorFlow's. Several runs
+    give one table of the settings in which they differ, and their last metrics.
 
     \b
     Examples:
       stepwell inspect runs/first
+      stepwell inspect runs/*
       stepwell inspect "data/train-*.tfrecord" --json
     """
     from stepwell.cli._contents import contents_of
 
+    if len(path) > 1 and verify:
+        raise click.UsageError("--verify takes one PATH.")
     with plain_messages(ValueError):
-        contents = contents_of(path, verify=verify)
+        if len(path) > 1:
+            from stepwell.cli._comparison import comparison
+
+            contents = comparison(path)
+            lines = _compared(contents["runs"])
+        else:
+            contents = contents_of(path[0], verify=verify)
+            lines = _lines(_with_graph_spread_out(contents))
         if as_json:
             print_json(contents)
         else:
-            click.echo("\n".join(_lines(_with_graph_spread_out(contents))))
+            click.echo("\n".join(lines))
+
+
+def _compared(runs: dict[str, Any]) -> Iterator[str]:
+    settings = list(next(iter(runs.values()))["settings"])
+    metrics = sorted({name for run in runs.values() for name in run["metrics"]})
+    rows = [
+        [name, *run["settings"].values(), run["step"], *map(run["metrics"].get, metrics)]
+        for name, run in runs.items()
+    ]
+    cells = [[_text(value) or "-" for value in row] for row in rows]
+    return aligned([["run", *settings, "step", *metrics], *cells])
 
 
 def _with_graph_spread_out(contents: dict[str, Any]) -> dict[str, Any]:

@@ -3,12 +3,12 @@ from typing import Any
 
 import click
 
-from stepwell.cli._common import PATH, json_option, plain_messages, print_json, set_option, shown
+from stepwell.cli._common import RUN, json_option, plain_messages, print_json, set_option, shown
 from stepwell.cli._plotting import output_option, require_matplotlib
 
 
 @click.command()
-@click.argument("paths", metavar="RUN... | JOB", nargs=-1, required=True, type=PATH)
+@click.argument("paths", metavar="RUN... | JOB", nargs=-1, required=True, type=RUN)
 @output_option("curves.png or schedule.png")
 @click.option(
     "--tag",

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import click
 
+from stepwell import _urls
 from stepwell.cli._common import (
     dir_option,
     job_argument,
@@ -39,7 +40,7 @@ _RESTARTS = 3
 @json_option
 def train(
     job: Path | None,
-    directory: Path | None,
+    directory: Path | _urls.Url | None,
     overrides: list[str],
     workers: int | None,
     restarts: int | None,
@@ -72,7 +73,10 @@ def train(
             )
     if workers is not None and (workers > 1 or restarts):
         words = [*(f"--set={each}" for each in overrides), *["--json"] * as_json]
-        words += [f"--dir={directory}"] * bool(directory) + ["--", os.fspath(job or "")] * bool(job)
+        words += [f"--dir={_urls.as_given(directory)}"] * bool(directory) + [
+            "--",
+            os.fspath(job or ""),
+        ] * bool(job)
         _launch(words, workers, _RESTARTS if restarts is None else restarts)
     elif isinstance(role, _workers.Worker):
         with (

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import zlib
 from collections.abc import Iterator
 from typing import IO, Any
 
+from stepwell import _filesystem as fs
 from stepwell.formats.records import HEADER_BYTES, length_at
 
 PIECE_BYTES = 1 << 20
@@ -56,14 +56,7 @@ def pieces(file: IO[bytes], compression: str, offset: int = 0) -> Iterator[bytes
 
 
 def _read_from(file: IO[bytes], offset: int, size: int) -> Iterator[bytes]:
-    while True:
-        if hasattr(os, "pread"):  # a forked child shares the file's own position
-            piece = os.pread(file.fileno(), size, offset)
-        else:
-            file.seek(offset)
-            piece = file.read(size)
-        if not piece:
-            return
+    while piece := fs.read_at(file, offset, size):
         yield piece
         offset += len(piece)
 

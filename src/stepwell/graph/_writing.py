@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import warnings
-from pathlib import Path
 from typing import Any
 
 from google.protobuf import text_format
@@ -11,7 +10,7 @@ from google.protobuf.message import DecodeError, EncodeError
 from torch.export import ExportedProgram
 from torch.nn import Module
 
-from stepwell import storage
+from stepwell import _filesystem as fs
 from stepwell.errors import GraphError
 from stepwell.formats.protos.graph import GraphDef, MetaGraphDef
 from stepwell.graph import _from_torch
@@ -72,7 +71,7 @@ def serialized(proto: Any) -> bytes:
     return data
 
 
-def write_proto(proto: Any, path: Path, *, as_text: bool) -> None:
+def write_proto(proto: Any, path: fs.Location, *, as_text: bool) -> None:
     data = serialized(proto)
     if as_text:
         known = type(proto).FromString(data)
@@ -84,5 +83,4 @@ def write_proto(proto: Any, path: Path, *, as_text: bool) -> None:
                 stacklevel=3,
             )
         data = text_format.MessageToString(proto, as_utf8=False).encode()
-    storage.ensure_folder(path.parent)
-    storage.replace_file(path, data)
+    fs.replace_file(path, data)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Iterable, Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,6 +12,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
+from stepwell import _filesystem as fs
 from stepwell._compat.modules import unwrapped
 from stepwell._compat.sparse import uncoalesced_indices, uncoalesced_values
 from stepwell.checkpoint import latest_checkpoint
@@ -28,7 +28,7 @@ from stepwell.session._checkpoint_manager import CheckpointManager
 Findings = dict[str, Any]
 
 
-def check(run: Run, directory: Path | None) -> Findings:
+def check(run: Run, directory: fs.Location | None) -> Findings:
     """The job's own hooks are left out, since they may write."""
     found: Findings = {"job": str(run.job.path), "device": str(run.job.device), "steps": run.steps}
     found |= _one_step(run)
@@ -142,7 +142,7 @@ def _count(params: Iterable[Tensor]) -> int:
     return sum(param.numel() for param in params if not is_lazy(param))
 
 
-def _outlook(run: Run, directory: Path) -> Findings:
+def _outlook(run: Run, directory: fs.Location) -> Findings:
     """What `train` would do. A session that is never entered makes the checks, and has no lock."""
     found: Findings = {"directory": str(directory), "would": "start", "step": None, "notes": []}
     session = run.session(directory, [run.job.checkpointer()])

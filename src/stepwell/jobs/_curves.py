@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from stepwell import _filesystem as fs
 from stepwell._variables import compiled_patterns
 from stepwell.errors import DataError
 from stepwell.summary import read_scalars
@@ -22,10 +23,10 @@ class Curve(NamedTuple):
     values: list[float]
 
 
-def curves_of(paths: Sequence[Path], patterns: Sequence[str]) -> dict[str, dict[str, Curve]]:
+def curves_of(paths: Sequence[fs.Location], patterns: Sequence[str]) -> dict[str, dict[str, Curve]]:
     """The runs' curves, by tag and then by run. Losses and evaluations come first."""
     found: dict[str, dict[Path, Curve]] = {}
-    for path in dict.fromkeys(Path(os.path.normpath(each)) for each in paths):
+    for path in dict.fromkeys(p if fs.is_url(p) else Path(os.path.normpath(p)) for p in paths):
         own: dict[tuple[str, str], Curve] = {}
         for row in sorted(read_scalars(path), key=lambda row: row.step):
             curve = own.setdefault((row.tag, row.run), Curve([], []))
@@ -34,7 +35,7 @@ def curves_of(paths: Sequence[Path], patterns: Sequence[str]) -> dict[str, dict[
         if not own:
             raise DataError(f"The event files at {path} hold no scalars.")
         for (tag, run), curve in own.items():
-            found.setdefault(tag, {})[path / run] = curve
+            found.setdefault(tag, {})[Path(path, run)] = curve
     tags = _chosen(sorted(found, key=_order), patterns)
     names = _short_names({run for tag in tags for run in found[tag]})
     return {tag: {names[run]: found[tag][run] for run in sorted(found[tag])} for tag in tags}

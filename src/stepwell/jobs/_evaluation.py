@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import torch
 
+from stepwell import _filesystem as fs
 from stepwell._rng import state as rng
 from stepwell.checkpoint import _modules, checkpoints_iterator
 from stepwell.errors import CheckpointError, SettingsError
@@ -46,7 +47,7 @@ def evaluations(
     """
     if (first := next(checkpoints, None)) is None:
         return
-    with _job_of(source, job, overrides) as checked:
+    with job_of(source, job, overrides) as checked:
         if checked.evaluation is None:
             raise SettingsError(
                 f"{checked.path}: the job had no [evaluation]. Add one, and give the file as --job."
@@ -75,7 +76,7 @@ def followed(source: Source, timeout: float) -> Iterator[str]:
 
 
 def is_finished(source: Source) -> bool:
-    return Path(source.path, RESULT).is_file()
+    return fs.is_file(fs.at(source.path) / RESULT)
 
 
 def _metrics(run: Run, weights: Weights) -> dict[str, float]:
@@ -92,7 +93,7 @@ def _metrics(run: Run, weights: Weights) -> dict[str, float]:
 
 
 @contextlib.contextmanager
-def _job_of(source: Source, given: Path | None, overrides: Sequence[str]) -> Iterator[Job]:
+def job_of(source: Source, given: Path | None, overrides: Sequence[str]) -> Iterator[Job]:
     if given is not None:
         with opened(given, overrides) as job:
             _compare(job, source, ("model", "loss", "precision"), "The file's are used.")

@@ -13,6 +13,7 @@ from stepwell.hook import Hook
 from stepwell.jobs import _code, _measures, _schema
 from stepwell.jobs._problems import Problems, below, hint, plain
 from stepwell.jobs._values import bound, is_valid, parameters_of
+from stepwell.summary import MLflowWriter, WandbWriter
 
 PREFIX = "eval/"
 # The others have sections of their own, or take functions.
@@ -66,6 +67,13 @@ def checkpointer(
 
 def summaries(settings: _schema.Summaries, problems: Problems) -> Callable[[], Hook]:
     options = {name: value for name, value in vars(settings).items() if name != "enabled"}
+    options["writers"] = []
+    for key, kind in [("mlflow", MLflowWriter), ("wandb", WandbWriter)]:
+        if (arguments := options.pop(key)) is not None:
+            try:
+                options["writers"].append(kind(**arguments))
+            except (ImportError, TypeError) as error:
+                problems.add(f"summaries.{key}", str(error))
     return _tried(hooks.Summaries, options, "summaries", problems)
 
 

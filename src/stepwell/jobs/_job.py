@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from stepwell import _filesystem as fs
 from stepwell._arguments import integer, number
 from stepwell.errors import SettingsError
 from stepwell.hook import Hook
@@ -64,10 +65,12 @@ class Job:
     graph: _graph.GraphConfig | None = None  # where the model is a TensorFlow run
 
     @property
-    def directory(self) -> Path | None:
+    def directory(self) -> fs.Location | None:
         """Where the run goes unless the command says. The built-in job is not saved unasked."""
         if self.settings.dir is None and self.path == DIGITS:
             return None
+        if fs.is_url(self.settings.dir):
+            return self.settings.dir
         return self.path.parent / (self.settings.dir or Path("runs", self.path.stem))
 
 

@@ -11,7 +11,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from stepwell import _filesystem as fs
 from stepwell import storage
+from stepwell._compat.modules import unwrapped
 from stepwell.checkpoint import _run, _tensorflow
 from stepwell.errors import SettingsError
 from stepwell.hook import Hook
@@ -37,6 +39,7 @@ class Saved:
     job: Path | None  # None for the built-in one
     settings: dict[str, Any]
     workers: int
+    has_save_pretrained: bool = False  # of the model
 
 
 class Record(Hook):
@@ -50,13 +53,13 @@ class Record(Hook):
         if lines := self.differences(session.directory):
             log_line("\n  ".join(["The settings differ from those that this run had:", *lines]))
 
-    def differences(self, directory: Path) -> list[str]:
+    def differences(self, directory: fs.Location) -> list[str]:
         """A line for each, from the run in `directory`. Those that cannot fit are an error."""
         has_begun = _run.entries(directory) or _tensorflow.prefixes_in(directory)
         if not has_begun or not (saved := read(directory)):
             return []
         settings = _with_later_keys(saved.settings, self._job.settings)
-        before, now = dict(_flat(settings, "")), dict(_flat(self._settings, ""))
+        before, now = flattened(settings), flattened(self._settings)
         older = self._job.problems.written_as
         changes = {
             key: f"{key}: {_shown(before.get(key))} -> {_shown(now.get(key))}"
@@ -93,19 +96,29 @@ class Record(Hook):
             "workers": worker.count,
             "settings": self._settings,
         }
+        with unwrapped(session.models["model"]) as model:
+            if hasattr(model, "save_pretrained"):  # so that no other export need build the model
+                record["save_pretrained"] = True
         text = json.dumps(record, indent=2, ensure_ascii=False) + "\n"
-        for left in session.directory.glob(f"{storage.TEMPORARY}file-*"):  # by a kill, just here
-            storage.remove(left)
-        storage.replace_file(session.directory / NAME, text.encode(errors="backslashreplace"))
+        for name in fs.names_in(session.directory):
+            if name.startswith(f"{storage.TEMPORARY}file-"):  # left by a kill, just here
+                fs.of(session.directory).remove(session.directory / name)
+        fs.replace_file(session.directory / NAME, text.encode(errors="backslashreplace"))
 
 
-def read(directory: Path) -> Saved | None:
+def read(directory: fs.Location) -> Saved | None:
     try:
-        record = json.loads((directory / NAME).read_bytes())
+        record = json.loads(fs.read_bytes(directory / NAME))
         if record["version"] != VERSION:
             raise SettingsError(f"{directory / NAME}: a newer stepwell wrote it. Upgrade stepwell.")
-        job = record["job"] and Path(os.path.normpath(directory.resolve() / record["job"]))
-        return Saved(job, dict(record["settings"]), int(record.get("workers", 1)))
+        base = directory.resolve() if isinstance(directory, Path) else Path()
+        job = record["job"] and Path(os.path.normpath(base / record["job"]))
+        return Saved(
+            job,
+            dict(record["settings"]),
+            int(record.get("workers", 1)),
+            "save_pretrained" in record,
+        )
     except FileNotFoundError:
         return None
     except (ValueError, LookupError, TypeError) as error:
@@ -129,7 +142,8 @@ def resolved(value: Any) -> Any:
         return {key: resolved(each) for key, each in value.items()}
     if isinstance(value, list | tuple):
         return [resolved(each) for each in value]
-    return value.as_posix() if isinstance(value, Path) else value
+    text = value.as_posix() if isinstance(value, Path) else value
+    return fs.redacted(str(text)) if isinstance(text, str) else text
 
 
 def _with_later_keys(saved: Any, section: Any) -> Any:
@@ -155,6 +169,11 @@ def _is_plain(value: Any) -> bool:
     return True
 
 
+def flattened(settings: dict[str, Any]) -> dict[str, Any]:
+    """Recorded settings by their dotted keys, without those that say nothing of the training."""
+    return dict(_flat(settings, ""))
+
+
 def _flat(value: Any, key: str) -> Iterator[tuple[str, Any]]:
     if isinstance(value, list) and all(isinstance(each, dict) for each in value):
         value = dict(enumerate(value))
@@ -169,7 +188,9 @@ def _shown(value: object) -> str:
     return "unset" if value is None else json.dumps(value, ensure_ascii=False)
 
 
-def _relative(path: Path, directory: Path) -> str:
+def _relative(path: Path, directory: fs.Location) -> str:
+    if not isinstance(directory, Path):
+        return path.as_posix()
     try:
         return Path(os.path.relpath(path.resolve(), directory.resolve())).as_posix()
     except ValueError:  # on another drive

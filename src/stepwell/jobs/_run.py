@@ -6,15 +6,15 @@ import itertools
 import json
 import random
 from collections.abc import Iterable, Mapping
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
 from torch.nn import Module
 from torch.nn.parameter import is_lazy
 
-from stepwell import hooks, schedules, storage
+from stepwell import _filesystem as fs
+from stepwell import hooks, schedules
 from stepwell._messages import listed
 from stepwell._rng import state as rng
 from stepwell.data._parts import Parts
@@ -55,11 +55,7 @@ class Run:
         worker.join(job.cluster, job.device)
         if settings.threads is not None:
             torch.set_num_threads(settings.threads)
-        _seed(settings.seed)
-        model = job.model()
-        if not isinstance(model, Module):
-            problems.add("model.function", f"it must return a torch.nn.Module, got {model!r}")
-            problems.raise_any()
+        model = build_model(job)
         # Sharding moves the model a unit at a time, but only once its layers have their shapes.
         stays = worker.shards(job.cluster) and not any(map(is_lazy, model.parameters()))
         self.model: Module = model if stays else model.to(job.device)
@@ -142,7 +138,7 @@ class Run:
         return results
 
     def session(
-        self, directory: Path | None, extra_hooks: Iterable[Hook], **options: Any
+        self, directory: fs.Location | None, extra_hooks: Iterable[Hook], **options: Any
     ) -> Session:
         """A session with the job's loop settings, which `options` override, and not its hooks."""
         settings = self.job.settings
@@ -175,7 +171,7 @@ class Run:
                 raise
             raise SettingsError(f"{self.job.path}: {error}") from None
 
-    def train(self, directory: Path | None) -> Result:
+    def train(self, directory: fs.Location | None) -> Result:
         job, worker = self.job, self.worker
         evaluation = None if worker.only_trains else self._evaluation_hook()
         all_hooks = [*([evaluation] if evaluation else []), *(make() for make in job.hooks)]
@@ -188,7 +184,7 @@ class Run:
         with self.session(directory, all_hooks) as session:
             first_step = session.step
             if result_file is not None and not session.finished:
-                result_file.unlink(missing_ok=True)
+                fs.of(result_file).remove(result_file)
             for batch in session:
                 self.minimize(session, batch)
         metrics = session.losses
@@ -207,7 +203,8 @@ class Run:
         result = Result(session.step, metrics)
         if result_file is not None and session.finished:
             text = json.dumps(result._asdict()) + "\n"
-            storage.replace_file(result_file, text.encode())
+            with fs.patiently(fs.logging_patience()):
+                fs.replace_file(result_file, text.encode())
         return result
 
     def _loss_and_weight(self, values: Any) -> tuple[Any, Any]:
@@ -284,6 +281,16 @@ def _report_layers_in_eval_mode(model: Module) -> None:
             f"These layers train in eval mode, without dropout or new batch statistics: "
             f"{listed(names, 5)}. If that is not meant, have the model's function call train()."
         )
+
+
+def build_model(job: Job) -> Module:
+    """The model as a run begins with it."""
+    _seed(job.settings.seed)
+    model = job.model()
+    if not isinstance(model, Module):
+        job.problems.add("model.function", f"it must return a torch.nn.Module, got {model!r}")
+        job.problems.raise_any()
+    return cast(Module, model)
 
 
 def _seed(seed: int) -> None:

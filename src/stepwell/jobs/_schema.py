@@ -124,12 +124,15 @@ class Checkpoints(Periodic):
     best_is: Literal["min", "max"] | None = None
     best_count: int = 1
     background: bool = True
+    frozen: Literal["save", "omit"] = "save"
     format: Literal["stepwell", "tensorflow"] | None = None
 
 
 @dataclass(kw_only=True)
 class Summaries(Periodic):
     enabled: bool = True
+    mlflow: dict[str, Any] | None = None
+    wandb: dict[str, Any] | None = None
     histograms_every_steps: int | None = None
 
 

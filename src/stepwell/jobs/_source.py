@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
-import os
 from collections.abc import Iterable
 from pathlib import Path
 
+from stepwell import _filesystem as fs
 from stepwell.checkpoint import _run as _checkpoints
 from stepwell.checkpoint import best_checkpoint
 from stepwell.errors import CheckpointError
@@ -22,14 +22,14 @@ class Source:
     job: Path | None = None  # the job that was given in its place
 
     @property
-    def folder(self) -> Path:
+    def folder(self) -> fs.Location:
         """The run's, which has its settings."""
-        folder = Path(self.path) if os.path.isdir(self.path) else Path(self.path).parent
+        folder = fs.at(self.path) if fs.is_dir(self.path) else fs.at(self.path).parent
         return folder.parent if _checkpoints.is_checkpoint(folder) else folder
 
     def checkpoint(self, *, best: bool) -> str:
         """A path that the readers take. Of a run's folder, they take the newest checkpoint."""
-        if self.job is not None and not os.path.exists(self.path):
+        if self.job is not None and not fs.exists(self.path):
             raise CheckpointError(
                 f"{self.job} has no run in {self.path}. Train it first, or give the run's folder."
             )
@@ -42,15 +42,17 @@ class Source:
             ) from None
 
 
-def is_job(path: Path) -> bool:
+def is_job(path: fs.Location) -> bool:
+    if not isinstance(path, Path):
+        return False  # a job's code has to be at hand
     if path.is_dir():
-        is_run = (path / _record.NAME).exists() and (path / _checkpoints.LOCK).exists()
+        is_run = (path / _record.NAME).exists() and fs.was_claimed(path)
         return not is_run and any((path / name).is_file() for name in _NAMES)
     suffixes = {each.lower() for each in path.suffixes[-2:]}  # an editor may have added ".txt"
     return bool(suffixes & _JOB_SUFFIXES) and not _checkpoints.is_checkpoint(path.parent)
 
 
-def located(path: Path, overrides: Iterable[str] = ()) -> Source:
+def located(path: fs.Location, overrides: Iterable[str] = ()) -> Source:
     if not is_job(path):
         return Source(str(path))
     with opened(path, overrides) as job:

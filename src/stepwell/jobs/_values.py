@@ -23,6 +23,8 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any, Literal
 
+from stepwell import _filesystem as fs
+from stepwell._arguments import as_text
 from stepwell.jobs import _schema
 from stepwell.jobs._problems import Problems, below, key_hint, plain
 
@@ -254,7 +256,7 @@ _SCALARS: dict[Any, Callable[[Any], Any]] = {
     int: _whole,
     float: lambda value: float(_decimal(value, "a number")),
     str: _text,
-    Path: lambda value: Path(_text(value)).expanduser(),
+    Path: lambda value: fs.at(as_text("A path", _text(value))),
 }
 
 

@@ -8,6 +8,7 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from stepwell import porting
+from stepwell.checkpoint import adopt
 from stepwell.checkpoint._tensorflow import find_prefix
 from stepwell.jobs._job import Job
 from stepwell.jobs._logging import log_line
@@ -27,7 +28,12 @@ def warm_start(job: Job, model: Module, optimizer: Optimizer) -> object:
         if not start.optimizer:
             report = init_from_checkpoint(start.path, model, **options)
         elif find_prefix(start.path) is None:
-            raise ValueError("optimizer = true is for TensorFlow's checkpoints")
+            if any(options.values()):
+                raise ValueError(
+                    "with optimizer = true, assignment_map, partial and averaged are only for "
+                    "TensorFlow's checkpoints"
+                )
+            return adopt(start.path, model, optimizer)  # which the session logs
         else:
             report = porting.load(start.path, model, optimizer, **options)
         log_line(str(report))

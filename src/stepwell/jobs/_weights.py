@@ -11,12 +11,13 @@ import torch
 from stepwell.checkpoint import _finding, _plain, _tree
 from stepwell.checkpoint._averages import averaged_entries
 from stepwell.checkpoint._checkpoint_reader import CheckpointReader
+from stepwell.checkpoint._pretrained import PretrainedReader
 from stepwell.checkpoint._reader import Reader, open_reader
 from stepwell.checkpoint._retention import SESSION_MANIFEST
 from stepwell.checkpoint._tensorflow import TensorFlowReader
+from stepwell.checkpoint._tensorflow.session_state import read_state
 from stepwell.errors import CheckpointError
 from stepwell.optim._interface import BUFFERS, BYTE_TABLES, KEY, full_precision
-from stepwell.porting._view import read_state
 
 Values = dict[str, Any]
 _BUFFERS = "Instances"  # the hook that holds them
@@ -44,7 +45,7 @@ def read_weights(
     raw: Values | None = None
     averages: Values = {}
     generators = buffers = None
-    if isinstance(reader, _plain.PlainReader):
+    if is_plain := isinstance(reader, _plain.PlainReader | PretrainedReader):
         raw = _everything(reader)
     elif not isinstance(reader, TensorFlowReader):
         raw, generators = _everything(reader), _part(reader.path, "session", "generators")
@@ -62,7 +63,6 @@ def read_weights(
             f"{reader.path} holds no averaged weights. A job keeps them with optimizer.ema_decay."
         )
     if raw is not None and in_full:
-        is_plain = isinstance(reader, _plain.PlainReader)
         state = {} if is_plain else whole_state(reader.path)[1]
         tables = [_by_weight(state, table) for table in BYTE_TABLES]
         raw = {
@@ -74,7 +74,7 @@ def read_weights(
     if raw is not None and averages:
         # An average may be wider than its weight, and is rounded as optimizer.averaged() does.
         raw = {
-            name: averages[name].to(value.dtype) if hasattr(value, "dtype") else value
+            name: averages[name].to(value.dtype) if isinstance(value, torch.Tensor) else value
             for name, value in raw.items()
         }
     return Weights(reader.path, reader.step, found, raw, generators, buffers)

@@ -13,12 +13,13 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import nn
 
+from stepwell.checkpoint._tensorflow.layout import Runs as Runs
+
 CONVOLUTIONS = (
     *(nn.Conv1d, nn.Conv2d, nn.Conv3d),
     *(nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
 )
 LSTMS = (nn.LSTM, nn.LSTMCell)
-Runs: TypeAlias = tuple[tuple[int, int], ...]  # maps end to end: the channels and places of each
 
 # Both are searched in the lower-case names of functions and layers, less their underscores.
 _KEEPS_ORDER = re.compile(

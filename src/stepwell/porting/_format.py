@@ -30,6 +30,7 @@ from stepwell.checkpoint._retention import (
 )
 from stepwell.checkpoint._snapshot import Snapshot
 from stepwell.checkpoint._tensorflow import STATE_FILE, TensorFlowReader
+from stepwell.checkpoint._tensorflow.session_state import read_state
 from stepwell.errors import CheckpointError
 from stepwell.formats.checkpoints.files import DamagedFileError
 from stepwell.porting import _slots, _view
@@ -86,10 +87,10 @@ class TensorFlowFormat:
         if foreign:
             raise foreign_run(folder, foreign[-1])
         # Where nothing shows that these files are ours, they are not even set aside.
-        ever_ours = fs.of(folder).was_claimed(folder)
-        if not own and (unopened or (folder / STATE_FILE).is_file() or not ever_ours):
+        ever_ours = fs.was_claimed(folder)
+        if not own and (unopened or fs.is_file(folder / STATE_FILE) or not ever_ours):
             traces = [name for name in names if _FILE.fullmatch(name)]
-            traces += [STATE_FILE] * (folder / STATE_FILE).is_file()
+            traces += [STATE_FILE] * fs.is_file(folder / STATE_FILE)
             _run.refuse_if_damaged(folder, traces)
 
     def newest(self, directory: Location) -> tuple[int, str] | None:
@@ -104,7 +105,7 @@ class TensorFlowFormat:
         if manifest.step != step:
             raise DamagedFileError(f"Despite its name, {path} holds step {manifest.step}.")
         try:
-            saved = Saved(step, _view.read_state(reader), manifest.metrics, path)
+            saved = Saved(step, read_state(reader), manifest.metrics, path)
         except MALFORMED as error:
             raise unreadable(path, error) from None
         if _latest_named(path.parent) != path:  # its writer was killed just before naming it

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from stepwell import _filesystem as fs
 from stepwell._arguments import as_text, integer, number
 from stepwell.checkpoint import _tensorflow
 from stepwell.checkpoint._finding import PathLike
@@ -85,8 +86,8 @@ def save(
     """
     optimizers, target = _slots.listed(optimizer), as_text("prefix", prefix)
     folder, base = os.path.split(target)
-    if not base or base == "checkpoint" or os.path.isdir(target):
-        example_prefix = os.path.join(target if os.path.isdir(target) else folder, "model.ckpt")
+    if not base or base == "checkpoint" or fs.is_dir(target):
+        example_prefix = os.path.join(target if fs.is_dir(target) else folder, "model.ckpt")
         raise ValueError(f"prefix must begin the files' names, as {example_prefix!r}: {target!r}")
     if step is None and optimizers:
         step = max(counts_of(each)[0] for each in optimizers)

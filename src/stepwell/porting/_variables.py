@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from stepwell._compat.modules import RunningNorm, unwrapped
+from stepwell.checkpoint._tensorflow.layout import same_shape, transpose_runs
 from stepwell.porting._flatten import Flattening, Stated, find_flattening
 from stepwell.porting._flow import CONVOLUTIONS, Runs
 from stepwell.porting._layouts import (
@@ -20,8 +21,6 @@ from stepwell.porting._layouts import (
     entries,
     layouts_of,
     owners,
-    same_shape,
-    transpose_runs,
 )
 
 Model: TypeAlias = nn.Module | Mapping[str, nn.Module | Tensor]

@@ -10,18 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stepwell.checkpoint import _tensors, _tree
+from stepwell.checkpoint import _tensors
 from stepwell.checkpoint._manifest import Manifest
 from stepwell.checkpoint._retention import SESSION_MANIFEST, SESSION_VERSION
 from stepwell.checkpoint._snapshot import Block, Snapshot
-from stepwell.checkpoint._tensorflow import RESERVED, TensorFlowReader
+from stepwell.checkpoint._tensorflow import RESERVED
+from stepwell.checkpoint._tensorflow.session_state import STATE
 from stepwell.formats.checkpoints import dtypes
-from stepwell.kernels.memory import allocate_like
 from stepwell.porting._catalogue import TORCH_ORDER
-from stepwell.porting._layouts import Layout
 from stepwell.porting._saving import Export
-
-_STATE = f"{RESERVED}state"
 
 
 class TensorFlowView(Mapping[str, Any]):
@@ -50,7 +47,7 @@ class TensorFlowView(Mapping[str, Any]):
                     places[block] = {"name": f"{RESERVED}tensors/{len(places)}"}
                     self._fixed[places[block]["name"]] = self._bytes(block)
                 files.setdefault(file, {})[name] = places[block]
-        self._fixed[_STATE] = _json({"tree": snapshot.tree, "files": files})
+        self._fixed[STATE] = _json({"tree": snapshot.tree, "files": files})
         if doubtful:
             self._fixed[TORCH_ORDER] = _json(doubtful)
 
@@ -79,31 +76,6 @@ class TensorFlowView(Mapping[str, Any]):
         if not block.size:
             return torch.empty(block.shape, dtype=block.dtype, device="cpu")
         return torch.from_numpy(self._bytes(block)).view(block.dtype).view(block.shape)
-
-
-def read_state(reader: TensorFlowReader) -> Any:
-    """The layouts are those that were saved, so it does not matter what would be guessed now."""
-    saved = json.loads(reader.read(_STATE))
-    seen: dict[tuple[str, str], Tensor] = {}
-
-    def fetch(reference: _tensors.Reference) -> Tensor:
-        if (key := (reference["file"], reference["name"])) in seen:
-            return seen[key]
-        place, shape = saved["files"][key[0]][key[1]], reference["shape"]
-        dtype = _tensors.dtype_named(reference["dtype"])
-        value = reader.read(place["name"])
-        tensor = allocate_like(torch.empty(shape, dtype=dtype, device="cpu"), dtype)
-        if "layout" in place:
-            tensor.copy_(Layout(**place["layout"]).from_tensorflow(value))
-        elif tensor.numel():
-            tensor.view(-1).view(torch.uint8).copy_(value)
-        if order := reference.get("order"):
-            back = sorted(range(len(order)), key=order.__getitem__)
-            tensor = tensor.permute(order).contiguous().permute(back)
-        return seen.setdefault(key, tensor)
-
-    with torch.inference_mode(False):
-        return _tree.decode(saved["tree"], fetch)
 
 
 def _json(value: object) -> bytes:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
-from stepwell._arguments import choice, integer
+from stepwell import _filesystem as fs
+from stepwell._arguments import as_text, choice, integer
 
 Vocabulary: TypeAlias = str | os.PathLike[str] | Sequence[str | bytes]
 
@@ -86,7 +86,11 @@ class Remapping:
 def _words(argument: str, vocabulary: Vocabulary, count: int) -> list[bytes]:
     """The first `count`, or with -1 all."""
     if isinstance(vocabulary, str | os.PathLike):
-        lines = Path(vocabulary).read_bytes().replace(b"\r", b"").removesuffix(b"\n")
+        lines = (
+            fs.read_bytes(as_text("A vocabulary", vocabulary))
+            .replace(b"\r", b"")
+            .removesuffix(b"\n")
+        )
         words = lines.split(b"\n") if lines else []
     elif isinstance(vocabulary, Sequence) and all(isinstance(w, str | bytes) for w in vocabulary):
         words = [word.encode() if isinstance(word, str) else word for word in vocabulary]

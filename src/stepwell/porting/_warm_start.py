@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from stepwell._arguments import flag
+from stepwell.checkpoint import _pretrained
 from stepwell.checkpoint._finding import PathLike
 from stepwell.checkpoint._reader import open_reader
 from stepwell.checkpoint._tensorflow import TensorFlowReader
@@ -32,6 +33,9 @@ def init_from_checkpoint(
     then only these are loaded. A variable that is missing or does not fit is an error; with
     `partial` it is left as it is. With `averaged`, moving averages take their weights' place.
 
+    The checkpoint may also be a safetensors file, or a folder that `save_pretrained` wrote, with
+    shards or a peft adapter.
+
     From TensorFlow's format, modules are filled as by `stepwell.porting.load`, which explains
     `example` and `flatten`. Bare tensors are copied unchanged.
     """
@@ -39,6 +43,11 @@ def init_from_checkpoint(
     if isinstance(assignment_map, Mapping) and not assignment_map:
         raise ValueError("assignment_map is empty. To load everything, leave it out.")
     reader = open_reader(ckpt_dir_or_file, averaged=averaged)
+    if isinstance(reader, _pretrained.PretrainedReader) and assignment_map is None:
+        if reader.is_adapter:
+            assignment_map = _pretrained.adapter_names(model, reader.shapes)
+        else:
+            reader = _pretrained.as_transformers_reads(model, reader.path, reader.shapes) or reader
     if not isinstance(reader, TensorFlowReader):
         return load_by_name(reader, model, assignment_map, partial=partial)
     catalogue = Catalogue(reader)

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable
-from pathlib import Path
+from typing import Any
 
+from stepwell._filesystem import Location, OutageError
 from stepwell._rng import state as rng
 from stepwell.checkpoint._store import Store
-from stepwell.checkpoint._tree import check_savable
 from stepwell.errors import CheckpointError
+from stepwell.session._frozen import FrozenParameters
 from stepwell.session._loop_state import LoopState
 from stepwell.session._state import RunState
 
@@ -27,7 +29,7 @@ class Recovery:
     def close(self, *, wait: bool) -> None:
         """Let go of the folder. With `wait`, the save that is under way ends first."""
 
-    def restore(self) -> Path | None:
+    def restore(self) -> Location | None:
         """Load the newest checkpoint and return its path, if the folder ever held one."""
         return None
 
@@ -53,7 +55,13 @@ class Recovery:
         """Collect the last save's outcome, if it has one by now."""
 
     def wait(self) -> None:
-        """Wait for the last save, and raise its failure."""
+        """Wait for the last save, and raise its failure. One that meets an outage is given up."""
+
+    def wait_unless_delayed(self) -> None:
+        """The same, but a save that meets an outage goes on in the background."""
+
+    def wait_patiently(self) -> None:
+        """The same for a save that nothing can replace: an outage is waited out, or raised."""
 
 
 class NoRecovery(Recovery):
@@ -72,8 +80,10 @@ class CheckpointManager(Recovery):
         loop_state: LoopState,
         *,
         before_save: Callable[[], object],
-        after_save: Callable[[int, Path], object],
+        after_save: Callable[[int, Any], object],
+        frozen: FrozenParameters,
     ) -> None:
+        self._frozen = frozen
         self.store, self._run_state, self._loop_state = store, run_state, loop_state
         self._before_save, self._after_save = before_save, after_save
 
@@ -83,8 +93,10 @@ class CheckpointManager(Recovery):
     def close(self, *, wait: bool) -> None:
         self.store.close(wait=wait)
 
-    def restore(self) -> Path | None:
-        if (saved := self.store.load_newest()) is None:
+    def restore(self) -> Location | None:
+        saved = self.store.load_newest()
+        self._frozen.before_restore(None if saved is None else saved.state)
+        if saved is None:
             return None
         self._run_state.restore(saved.state, saved.path, step=saved.step, saved_ranks=saved.ranks)
         self._loop_state.restore(saved.state["session"], saved.step, saved.ranks)
@@ -100,10 +112,10 @@ class CheckpointManager(Recovery):
         self._run_state.after_init()
 
     def check(self) -> None:
-        check_savable(self._run_state.capture({}))
+        self._frozen.check(self._run_state.capture({}))
 
     def reserve(self) -> None:
-        self.store.reserve(self._run_state.capture({}))
+        self.store.reserve(self._frozen.outline(self._run_state.capture({})))
 
     def before_save(self) -> None:
         with rng.preserved():  # saves by the clock must not change the bits
@@ -112,7 +124,7 @@ class CheckpointManager(Recovery):
     def save(self, *, in_loop: bool) -> None:
         step, logged = self._loop_state.state.step, self._loop_state.state.metrics
         self._run_state.prepare_save(in_loop=in_loop)
-        state = self._run_state.capture(self._loop_state.capture())
+        state = self._frozen.to_save(self._run_state.capture(self._loop_state.capture()))
         metrics = logged.logged_after(step - 1)
         provisional = sorted(metrics.keys() & logged.provisional.keys())
         self.store.save(step, state, metrics, provisional=provisional, background=True)
@@ -120,13 +132,28 @@ class CheckpointManager(Recovery):
         self.saving = True
 
     def poll(self) -> None:
-        self._collect(self.store.poll)
+        self._collect_or_go_on(self.store.poll)
 
     def wait(self) -> None:
+        self._collect_or_go_on(self.store.settle)
+
+    def wait_unless_delayed(self) -> None:
+        self._collect_or_go_on(self.store.wait_unless_delayed)
+
+    def wait_patiently(self) -> None:
         if self.saving:
             self._collect(self.store.wait)
 
-    def _collect(self, outcome: Callable[[], tuple[int, Path] | None]) -> None:
+    def _collect_or_go_on(self, outcome: Callable[[], tuple[int, Location] | None]) -> None:
+        step = self.saved_step
+        try:
+            if self.saving:
+                self._collect(outcome)
+        except OutageError as error:
+            message = f"Step {step} was not saved, and the next save takes its place. {error}"
+            warnings.warn(message, stacklevel=2)
+
+    def _collect(self, outcome: Callable[[], tuple[int, Location] | None]) -> None:
         try:
             finished = outcome()
         except Exception:

@@ -529,7 +529,7 @@ class Loop:
         self.losses.flush()  # for what the listener has logged
         recovery.save(in_loop=self.hooks.running or self.signals.received is not None)
         if not background:
-            recovery.wait()
+            recovery.wait_patiently()
 
     def save_now(self) -> None:
         """Have the last finished step on disk."""

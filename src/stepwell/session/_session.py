@@ -16,10 +16,12 @@ from torch.nn import Module
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from stepwell import _filesystem as fs
 from stepwell._arguments import flag, integer, number
 from stepwell._logging import log_line
 from stepwell._rng import state as rng
 from stepwell._strategy import Run, SingleProcess, Strategy
+from stepwell.checkpoint import Adoption
 from stepwell.errors import StepwellError
 from stepwell.hook import Hook
 from stepwell.session._batches import Batches
@@ -29,6 +31,7 @@ from stepwell.session._consensus import Consensus
 from stepwell.session._devices import is_on_accelerator
 from stepwell.session._diagnostics import Diagnostics
 from stepwell.session._faults import FaultHandler
+from stepwell.session._frozen import FrozenParameters
 from stepwell.session._group_changes import GroupChanges
 from stepwell.session._hook_context import HookContext
 from stepwell.session._hook_runner import HookRunner, overrides
@@ -50,7 +53,6 @@ from stepwell.session.hooks.evaluation import evaluate_at_start
 from stepwell.session.hooks.progress import progress_hook
 from stepwell.session.hooks.stopping import StopAtStep
 from stepwell.session.hooks.summaries import Summaries
-from stepwell.storage import local_path
 
 _T = TypeVar("_T")
 _KEEP = 5
@@ -131,7 +133,7 @@ class Session:
         progress: bool = True,
         distributed: bool = True,
     ) -> None:
-        self.directory = None if directory is None else local_path("directory", directory)
+        self.directory = None if directory is None else fs.location("directory", directory)
         self.models = _by_name("model", model, Module)
         self.optimizers = _by_name("optimizer", optimizer, Optimizer)
         if init is not None and not callable(init):
@@ -205,7 +207,7 @@ class Session:
         self._loop_state = LoopState(
             train_state, current, runner, consensus, self._data, scaler, strategy.rank
         )
-        self._recovery = self._recovery_for(strategy)
+        self._recovery = self._recovery_for(strategy, faults.policy)
         minimizer = Minimizer(
             self.optimizers,
             accumulate,
@@ -517,7 +519,7 @@ class Session:
             own.insert(0, OwnBuffers())
         return [*strategy.hooks(), *own, *([checkpointer] if has_folder else [])]
 
-    def _recovery_for(self, strategy: Strategy) -> Recovery:
+    def _recovery_for(self, strategy: Strategy, on_nonfinite: str) -> Recovery:
         if self.directory is None or not strategy.owns_state:
             return NoRecovery()
         hook = self._checkpointer
@@ -527,6 +529,12 @@ class Session:
             self._loop_state,
             before_save=lambda: hook._before_save(self),
             after_save=hook._after_save if strategy.rank == 0 else lambda *_: None,
+            frozen=FrozenParameters(
+                self.models,
+                omit=hook._frozen == "omit",
+                rolls_back=on_nonfinite == "rollback",
+                advise=log_line if strategy.rank == 0 and hook._format != "tensorflow" else None,
+            ),
         )
 
     def _parameters(self) -> list[torch.Tensor]:
@@ -552,6 +560,8 @@ class Session:
     def _initialise(self) -> int:
         """Call `init`, and return the step at which the run begins."""
         origin: Any = None if self._init is None else self._init()
+        if isinstance(origin, Adoption):
+            self._loop.log_line(str(origin))
         if getattr(origin, "resumes", False) is True and origin.step is not None:
             return integer("The step that init= returned", origin.step)
         return 0

@@ -15,14 +15,17 @@ from stepwell.formats.protos.summary import DataClass
 from stepwell.formats.protos.tensor import DataType
 from stepwell.formats.records import RecordWriter
 from stepwell.summary import _files
+from stepwell.summary._files import PieceWriter
 from stepwell.summary._histogram import histogram_of
+from stepwell.summary._images import as_png, pixels_of
 from stepwell.summary._writer import Writer
 
 
 class EventWriter(Writer):
     """Writes a TensorBoard event file in `directory`, from the first value on.
 
-    Nothing is buffered: once a call has returned, its value is there to read and survives a kill.
+    On a disk nothing is buffered: once a call has returned, its value is there to read and
+    survives a kill. To a URL, values are uploaded within ten seconds, and by `flush` and `close`.
     """
 
     _suffix = ""  # of the file's name
@@ -30,7 +33,7 @@ class EventWriter(Writer):
     def __init__(self, directory: str | os.PathLike[str]) -> None:
         self._directory = fs.location("directory", directory or ".")
         self._lock = threading.Lock()
-        self._file: RecordWriter | None = None
+        self._file: RecordWriter | PieceWriter | None = None
         self._closed = False
         self._start: int | None = None  # the step of the last rewind
         # The tags that older files have for the step before it. None if that rewind failed.
@@ -55,6 +58,20 @@ class EventWriter(Writer):
             step: The step that it belongs to.
         """
         self._add(name, step, histo=histogram_of(name, values))
+
+    def image(self, name: str, image: Any, step: int) -> None:
+        """Record a picture. This needs Pillow.
+
+        Args:
+            name: Its tag.
+            image: A tensor or an array: [height, width], or with 1, 3 or 4 channels before or
+                after those. A batch of such is shown as a grid. Floats run from 0 to 1 and
+                integers from 0 to 255, and values beyond are clipped.
+            step: The step that it is of.
+        """
+        pixels = pixels_of(name, image)
+        sizes = dict(zip(("height", "width", "colorspace"), pixels.shape, strict=True))
+        self._add(name, step, image=dict(sizes, encoded_image_string=as_png(pixels)))
 
     def text(self, name: str, text: str, step: int) -> None:
         """Record a string, which TensorBoard shows as Markdown.
@@ -127,15 +144,17 @@ class EventWriter(Writer):
             self._check_open()
             self._opened().write(event.SerializeToString())
 
-    def _opened(self) -> RecordWriter:
+    def _opened(self) -> RecordWriter | PieceWriter:
         if self._file is None:
             self._file = self._new_file()
             self._file.write(*_files.head(self._start, self._present))
         return self._file
 
-    def _new_file(self) -> RecordWriter:
+    def _new_file(self) -> RecordWriter | PieceWriter:
         fs.of(self._directory).ensure_folder(self._directory)
         names = _files.new_names(self._directory, self._suffix)
+        if isinstance(self._directory, fs.Url):
+            return PieceWriter(self._directory, next(names))
         while True:
             with contextlib.suppress(FileExistsError):  # another writer was quicker
                 return RecordWriter(self._directory / next(names))

@@ -12,6 +12,7 @@ import itertools
 import json
 import re
 import time
+import uuid
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -26,6 +27,7 @@ from stepwell.formats.records import RecordError, frame
 
 _PREFIX, _SUFFIX = "events.out.tfevents.", ".stepwell"
 _STAMP = re.compile(rf"{re.escape(_PREFIX)}(\d{{10}})")
+_PIECE = re.compile(rf"\.piece-[0-9]{{6}}(?={re.escape(_SUFFIX)}$)")
 _DRAFT = "events"
 
 
@@ -34,6 +36,24 @@ def new_names(directory: Location, suffix: str = "") -> Iterator[str]:
     stamps = filter(None, map(_STAMP.match, fs.names_in(directory)))
     first = max([int(time.time()), *(int(found[1]) + 1 for found in stamps)])
     return (f"{_PREFIX}{stamp:010d}{_SUFFIX}{suffix}" for stamp in itertools.count(first))
+
+
+class PieceWriter:
+    """An event file in an object store, as pieces that TensorBoard reads one after another."""
+
+    def __init__(self, directory: fs.Url, name: str) -> None:
+        # No name can be reserved there, so it must be one that no other writer would choose.
+        start, _, end = name.partition(_SUFFIX)
+        start += f".{uuid.uuid4().hex[:8]}"
+        self._file = fs.GrowingFile(
+            directory,
+            lambda number: f"{start}.piece-{number:06d}{_SUFFIX}{end}",
+            frame(head(None, None)[0]),
+        )
+        self.sync, self.close = self._file.sync, self._file.close
+
+    def write(self, *payloads: bytes) -> None:
+        self._file.append(b"".join(map(frame, payloads)))
 
 
 def head(start: int | None, tags: Collection[str] | None) -> list[bytes]:
@@ -63,21 +83,22 @@ def remove_undone(directory: Location, step: int) -> set[str]:
     for name in names:
         if name.startswith(f"{storage.TEMPORARY}{_DRAFT}-"):  # of a rewind that was killed
             fs.of(directory).remove(directory / name)
-    for name in reversed(names):
-        if not (name.startswith(_PREFIX) and name.endswith(_SUFFIX)):
-            continue
-        events = (event for _, event in _events(directory / name))
-        mark = next(itertools.islice(events, 1, 2), None)
+    own = [name for name in names if name.startswith(_PREFIX) and name.endswith(_SUFFIX)]
+    for _, group in itertools.groupby(reversed(own), key=lambda name: _PIECE.sub("", name)):
+        pieces = [directory / name for name in group]  # last first; on a disk there is one
+        events = {piece: _events(piece) for piece in pieces}
+        _, mark = next(itertools.islice(events[pieces[-1]], 1, 2), (None, None))
         if mark is None or mark.session_log.status != SessionLog.START:
             continue
-        undone = False
-        for event in events:
-            if _is_undone(event, first_undone):
-                undone = True
-            elif event.step == step - 1:
-                tags.update(value.tag for value in event.summary.value)
-        if undone:
-            _split(directory / name, first_undone)
+        for piece in pieces:
+            undone = False
+            for _, event in events[piece]:
+                if _is_undone(event, first_undone):
+                    undone = True
+                elif event.step == step - 1:
+                    tags.update(value.tag for value in event.summary.value)
+            if undone:
+                _split(piece, first_undone)
         if mark.step <= first_undone and (earlier := _vouched_tags(mark)) is not None:
             return tags.union(earlier) if mark.step == first_undone == step else tags
         first_undone = min(first_undone, mark.step)  # in case that rewind could not finish
@@ -93,7 +114,7 @@ def _vouched_tags(mark: Any) -> list[str] | None:
 def _split(path: Location, step: int) -> None:
     """Keep the whole file under a second name, and only then replace it: no failure loses any."""
     whole = path.with_name(path.name.replace("tfevents", "undone"))
-    if not whole.exists():
+    if not fs.exists(whole):
         with contextlib.closing(fs.of(path).open(path)) as file, fs.drafted(whole, _DRAFT) as draft:
             storage.write_file(draft, fs.pieces_of(file))
     kept = (frame(payload) for payload, event in _events(path) if not _is_undone(event, step))

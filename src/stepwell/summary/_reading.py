@@ -54,7 +54,7 @@ def summary_iterator(
         >>> steps = [event.step for event in sw.summary.summary_iterator(file)]
     """
     file = _given(path)
-    if file.is_dir():
+    if fs.is_dir(file):
         found = [str(each) for each in event_files(file)[:3]]
         raise DataError(
             f"{file} is a folder. Give one of its event files: {found or 'it has none'}"
@@ -100,9 +100,9 @@ def read_scalars(path: str | os.PathLike[str]) -> list[Scalar]:
 
 def event_files(path: Location) -> list[Location]:
     """The event files at or below `path`, by name, which begins with the time of their making."""
-    if not path.exists():
+    if not fs.exists(path):
         raise FileNotFoundError(f"There are no event files at {path}: it does not exist")
-    if not path.is_dir():
+    if not fs.is_dir(path):
         return [path]
     found = (name.split("/") for name in fs.of(path).files_in(path, recursive=True))
     # A name that begins with a dot is a copy's leftover, such as macOS's "._" files.
@@ -124,11 +124,11 @@ def _given(path: object) -> Location:
     """The argument `path`. A relative one stays so, for messages."""
     text = as_text("path", path) or "."
     found = fs.location("path", text)
-    return found if os.path.isabs(text) else Path(text)
+    return found if os.path.isabs(text) or fs.is_url(text) else Path(text)
 
 
 def _below(root: Location, file: Location) -> str:
-    return file.relative_to(root).as_posix()
+    return Path(file).relative_to(root).as_posix()
 
 
 def _not_undone(rows: list[Scalar | int]) -> list[Scalar]:

@@ -31,6 +31,9 @@ class Writer:
             step: Its step.
         """
 
+    def image(self, name: str, image: Tensor, step: int) -> None:
+        """Record a picture. A session gives bytes of shape [3 or 4, height, width]."""
+
     def rewind(self, step: int) -> None:
         """Training starts, or starts again after a restart or a rollback.
 

@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from torch import Tensor
 
+from stepwell import _filesystem as fs
 from stepwell._arguments import integer
 from stepwell.errors import StepwellError
 from stepwell.formats.protos.event import Event, SessionLog
@@ -41,7 +42,7 @@ class FileWriter:
         suffix = "" if filename_suffix is None else filename_suffix
         if not isinstance(suffix, str) or os.path.basename(suffix) != suffix:
             raise ValueError(f"filename_suffix must be the end of a file's name, got {suffix!r}")
-        self._logdir, self._suffix = os.fspath(logdir), suffix
+        self._logdir, self._suffix = fs.redacted(os.fspath(logdir)), suffix
         self._events = self._opened(logdir)
         if graph is not None or graph_def is not None:
             try:

@@ -109,10 +109,11 @@ def write_state(
     state = new_state(folder, latest, all_paths, timestamps, last_preserved)
     if relative:
         paths = state.all_model_checkpoint_paths
-        paths[:] = [_relative(each, folder) if os.path.isabs(each) else each for each in paths]
+        paths[:] = [_relative(each, folder) if _is_absolute(each) else each for each in paths]
         state.model_checkpoint_path = paths[-1]
     target = os.path.join(folder, name)
-    if Path(target).absolute() == Path(folder, state.model_checkpoint_path).absolute():
+    named = state.model_checkpoint_path
+    if Path(target).absolute() == Path("" if fs.is_url(named) else folder, named).absolute():
         raise CheckpointError(
             f"The save path {latest} conflicts with the path used for the checkpoint state. "
             "Use another save path."
@@ -136,8 +137,8 @@ def new_state(
         paths.append(newest)
     if timestamps and len(timestamps) != len(paths):
         raise ValueError(f"The timestamps {timestamps} must match the checkpoints' paths {paths}")
-    if not os.path.isabs(folder):
-        paths = [each if os.path.isabs(each) else _relative(each, folder) for each in paths]
+    if not _is_absolute(folder):
+        paths = [each if _is_absolute(each) else _relative(each, folder) for each in paths]
     return CheckpointState(
         model_checkpoint_path=paths[-1],
         all_model_checkpoint_paths=paths,
@@ -154,8 +155,8 @@ def _inside(folder: str, written: str) -> str:
     name = written.replace("\\", "/").rpartition("/")[2]
     name = "" if name == "." else os.path.splitdrive(name)[1]
     # A subfolder is honoured if it is really there, and is no link that leads elsewhere.
-    within = _relative(written, folder) if os.path.isabs(written) else written
-    is_below = not os.path.isabs(within) and ".." not in Path(within).parts
+    within = _relative(written, folder) if _is_absolute(written) else written
+    is_below = not _is_absolute(within) and ".." not in Path(within).parts
     if is_below and os.path.dirname(within) not in ("", "."):
         path = os.path.join(folder, within)
         parent = Path(os.path.realpath(os.path.dirname(path)))
@@ -164,7 +165,13 @@ def _inside(folder: str, written: str) -> str:
     return os.path.join(folder, name)
 
 
+def _is_absolute(path: str) -> bool:
+    return os.path.isabs(path) or fs.is_url(path)
+
+
 def _relative(prefix: str, folder: str) -> str:
+    if fs.is_url(prefix) != fs.is_url(folder):
+        return prefix
     parent, name = os.path.split(prefix)
     try:
         parent = os.path.relpath(parent or ".", folder or ".")

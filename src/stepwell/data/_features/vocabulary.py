@@ -8,13 +8,13 @@ import os
 import re
 import warnings
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 from torch import Tensor
 
-from stepwell._arguments import flag, integer
+from stepwell import _filesystem as fs
+from stepwell._arguments import as_text, flag, integer
 from stepwell.data._features.column import Values, as_column
 from stepwell.data._features.hashing import buckets
 from stepwell.data._records._ragged import Ragged
@@ -138,7 +138,7 @@ class Vocabulary:
 
 
 def _lines(path: str | os.PathLike[str], size: int | None) -> list[bytes]:
-    content = Path(path).expanduser().read_bytes()
+    content = fs.read_bytes(path := as_text("path", path))
     if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         raise DataError(f"{path} is in UTF-16, so no word would match. Save it as UTF-8.")
     lines = [line.removesuffix(b"\r") for line in content.split(b"\n")]

@@ -14,7 +14,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from stepwell import _arguments
 from stepwell.data._records import _inference
-from stepwell.data._records._files import Files, find_files
+from stepwell.data._records._files import Files, find_files, sizes_of
 from stepwell.data._records._order import Order, Position, Turn
 from stepwell.data._records._passes import Passes
 from stepwell.data._records._prefetch import prefetched
@@ -43,7 +43,7 @@ class TFRecordDataset(IterableDataset[Batch]):
     """Batches of Examples or SequenceExamples, as dicts. In a DataLoader, use `batch_size=None`.
 
     Args:
-        files: A path, a folder, a pattern, or a list of them.
+        files: A path, a folder, a pattern, or a list of them. Any may be a URL.
         batch_size: Records in a batch, on each rank.
         features: A `FixedLen` or `VarLen` for each name, or the names to keep. By default all are
             read, as the first `infer_records` records suggest.
@@ -285,7 +285,7 @@ def _given_ranks(rank: int | None, world_size: int | None) -> tuple[int, int]:
 
 def _fingerprint(paths: tuple[str, ...]) -> str:
     """A digest of the files' names and sizes, which stays the same if they are moved."""
-    sizes = [(os.path.basename(path), os.path.getsize(path)) for path in paths]
+    sizes = list(zip(map(os.path.basename, paths), sizes_of(paths), strict=True))
     total, digest = sum(size for _, size in sizes), zlib.crc32(ascii(sizes).encode())
     return f"{len(paths)} of {total} bytes ({digest:08x})"
 

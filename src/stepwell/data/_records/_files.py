@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-import glob
 import os
+from collections import Counter
 from collections.abc import Iterable, Sequence
 
+from stepwell import _filesystem as fs
+from stepwell._arguments import as_text
 from stepwell.formats.records import HEADER_BYTES, length_at
 
 Path = str | os.PathLike[str]
@@ -13,6 +15,7 @@ Files = Path | Iterable[Path]
 
 # What tools leave beside their shards. Any other file is read, so that no damaged shard is missed.
 _COMPANIONS = (".crc", ".csv", ".idx", ".index", ".json", ".md", ".pbtxt", ".txt", ".yaml", ".yml")
+_FEW = 8
 
 
 def find_files(files: Files) -> list[str]:
@@ -25,7 +28,20 @@ def find_files(files: Files) -> list[str]:
             names.sort()
     if not names:
         raise ValueError("files is empty: give at least one path, folder or pattern")
-    return [os.path.abspath(path) for name in names for path in _expand(name)]
+    paths = (path for name in names for path in _expand(name))
+    return [fs.Url(path) if fs.is_url(path) else os.path.abspath(path) for path in paths]
+
+
+def sizes_of(paths: Sequence[str]) -> list[int]:
+    """A remote folder with several of them is listed once, which spares a request for each."""
+    folders = Counter(os.path.dirname(path) for path in paths if fs.is_url(path))
+    listed = {
+        f"{folder}/{name}": info.size
+        for folder, count in folders.items()
+        if count > _FEW
+        for name, info in fs.of(folder).files_in(folder).items()
+    }
+    return [listed[path] if path in listed else fs.size_of(path) for path in paths]
 
 
 def _name(path: object) -> str:
@@ -33,31 +49,34 @@ def _name(path: object) -> str:
         raise TypeError(
             f"files must be a path, a folder, a pattern or a list of them, got {path!r}"
         )
-    return os.path.expanduser(os.fsdecode(path))
+    return as_text("files", path)
 
 
 def _expand(name: str) -> list[str]:
-    if os.path.isdir(name):
-        paths = (os.path.join(name, each) for each in os.listdir(name) if each[0] not in "._")
+    if fs.is_dir(name):
+        names = fs.of(name).files_in(name) if fs.is_url(name) else _all_but_folders(name)
+        paths = (os.path.join(name, each) for each in names if each[0] not in "._")
         if found := sorted(filter(_may_hold_records, paths)):
             return found
         raise FileNotFoundError(
             f"The folder {name} has no files of records. To look in its subfolders, use a pattern "
             f"such as {os.path.join(name, '**', '*.tfrecord')}"
         )
-    if os.path.exists(name):
+    if fs.exists(name):
         return [name]
-    if found := sorted(filter(os.path.isfile, glob.glob(name, recursive=True))):
+    if found := fs.glob(name):
         return found
-    hint = ". Only local files can be read: copy or mount it first" if "://" in name else ""
-    place = "" if hint or os.path.isabs(name) else f" in {os.getcwd()}"
-    raise FileNotFoundError(f"No file matches {name}{place}{hint}")
+    place = "" if fs.is_url(name) or os.path.isabs(name) else f" in {os.getcwd()}"
+    raise FileNotFoundError(f"No file matches {name}{place}")
+
+
+def _all_but_folders(folder: str) -> list[str]:
+    """With the links that lead nowhere, since a shard that is missing must not pass unnoticed."""
+    return [name for name in os.listdir(folder) if not os.path.isdir(os.path.join(folder, name))]
 
 
 def _may_hold_records(path: str) -> bool:
-    if os.path.isdir(path):
-        return False
     if not path.lower().endswith(_COMPANIONS):
         return True
-    with open(path, "rb") as file:
+    with fs.open_stream(path) as file:
         return length_at(file.read(HEADER_BYTES), 0) is not None

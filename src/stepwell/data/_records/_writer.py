@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 from stepwell import _arguments, storage
+from stepwell import _filesystem as fs
 from stepwell.data._records._encoding import encode
 from stepwell.errors import DataError
 from stepwell.formats.compression import PIECE_BYTES, WINDOW_BITS
@@ -42,16 +43,18 @@ class TFRecordWriter:
         *,
         compression: Literal["gzip", "zlib", "none"] | None = None,
     ) -> None:
-        self._path = Path(os.path.realpath(os.path.expanduser(path)))
+        text = _arguments.as_text("path", path)
+        self._path = fs.location("path", fs.canonical(text))
         kind: Any = compression
         if kind is None:
-            kind = _BY_SUFFIX.get(Path(path).suffix, "none")
+            kind = _BY_SUFFIX.get(Path(text).suffix, "none")
         kind = (kind.lower() or "none") if isinstance(kind, str) else kind  # as TensorFlow spells
         _arguments.choice("compression", kind, ("gzip", "zlib", "none"))
-        if self._path.exists() and not self._path.is_file():
+        if fs.exists(self._path) and not fs.is_file(self._path):
             raise ValueError(f"path must name a file, but {path} is a folder or a device")
-        storage.ensure_folder(self._path.parent)
-        self._draft = _Draft(storage.temporary_in(self._path.parent, "records"), kind)
+        filesystem = fs.of(self._path)
+        filesystem.ensure_folder(self._path.parent)
+        self._draft = _Draft(filesystem.draft_in(self._path.parent, "records"), kind)
         self._unclosed = weakref.finalize(self, _keep, self._draft, self._path, os.getpid())
         self._failed = False
 
@@ -84,12 +87,11 @@ class TFRecordWriter:
             return
         try:
             self._draft.finish()
-            storage.rename(self._draft.path, self._path)
+            fs.of(self._path).publish(self._draft.path, self._path)
         except BaseException:
             self._discard()
             raise
         self._unclosed.detach()
-        storage.sync_folder(self._path.parent)
 
     def __enter__(self) -> Self:
         return self
@@ -137,7 +139,7 @@ class _Draft:
         storage.write(self.file, memoryview(pending))
 
 
-def _keep(draft: _Draft, path: Path, process: int) -> None:
+def _keep(draft: _Draft, path: fs.Location, process: int) -> None:
     """Whether all was written cannot be known, so the records are kept but not given the name."""
     if os.getpid() == process:
         draft.finish()

@@ -80,7 +80,7 @@ class JointSave:
     def follow(self, directory: Location, snapshot: Snapshot) -> Location:
         begun = self._from_chief("begun", self._group.timeout)
         if "error" in begun:
-            raise ClusterError(begun["error"])
+            raise _error_of([begun])
         try:
             report = _write(folder := directory / begun["name"], snapshot)
             fs.of(folder).sync_folder(folder)  # the chief may be on another machine
@@ -95,7 +95,7 @@ class JointSave:
         with contextlib.suppress(RuntimeError):
             self._set(f"heard/{self._group.rank}", True)
         if "error" in outcome:
-            raise ClusterError(outcome["error"])
+            raise _error_of([outcome])
         return directory / str(outcome["name"])
 
     def _fill(self, folder: Location, snapshot: Snapshot) -> dict[str, File]:
@@ -107,9 +107,9 @@ class JointSave:
             missing = self._await({rank: f"report/{rank}" for rank in others}, self._group.timeout)
             arrived = {rank: self._get(f"report/{rank}") for rank in others if rank not in missing}
             self._listeners = [rank for rank, report in arrived.items() if "error" not in report]
-        problems = [report["error"] for report in arrived.values() if "error" in report]
-        if problems := problems + ([self._absence(missing)] if missing else []):
-            raise ClusterError(" ".join(problems))
+        problems = [report for report in arrived.values() if "error" in report]
+        if problems := problems + ([{"error": self._absence(missing)}] if missing else []):
+            raise _error_of(problems)
         reports += arrived.values()
         files = {name: File(*file) for each in reports for name, file in each["files"].items()}
         if shards := _shard_index([report["shards"] for report in reports]):
@@ -165,6 +165,8 @@ class JointSave:
     def _failure(self, error: BaseException) -> dict[str, str]:
         if isinstance(error, ClusterError):
             return {"error": str(error)}
+        if isinstance(fs.outage_behind(error), fs.OutageError):
+            return {"error": str(error), "outage": "yes"}
         cause = f"{type(error).__name__}: {error}".rstrip(".")
         return {"error": f"Rank {self._group.rank} failed in {self._what}: {cause}."}
 
@@ -198,6 +200,12 @@ class JointSave:
 def named(ranks: Iterable[int]) -> str:
     numbers = list(map(str, ranks))
     return f"rank{'s' * (len(numbers) > 1)} {_messages.listed(numbers, 10)}"
+
+
+def _error_of(failures: list[dict[str, str]]) -> Exception:
+    """An outage is one on all ranks, so that all go on or none does."""
+    kind = fs.OutageError if all("outage" in each for each in failures) else ClusterError
+    return kind(" ".join(each["error"] for each in failures))
 
 
 def _write(folder: Location, snapshot: Snapshot) -> dict[str, Any]:

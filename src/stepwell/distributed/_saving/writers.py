@@ -32,6 +32,7 @@ class RankWriters:
     def __init__(self, group: ControlGroup) -> None:
         self._group = group
         self.share = Share(group.rank, group.size)
+        self.longest_wait = group.timeout / 2
         self._saves: collections.Counter[int] = collections.Counter()  # by step
         self._joint: JointSave | None = None  # the newest
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from stepwell._arguments import choice, flag, integer
+from stepwell._filesystem import Location
 from stepwell.checkpoint import _run
 from stepwell.checkpoint._parts import Format, Writers
 from stepwell.checkpoint._store import Store
+from stepwell.errors import CheckpointError
 from stepwell.hook import PeriodicHook, timer_of
 from stepwell.session._hook_context import context_of
 from stepwell.session.hooks._best_value import BestValue
@@ -18,15 +19,42 @@ if TYPE_CHECKING:
     from stepwell.hook import Session
 
 _DEFAULT_SECONDS = 600
+_NOT_FOR_TENSORFLOW = (
+    'frozen="omit" needs stepwell\'s format, since TensorFlow restores every weight.'
+)
 
 
 class Checkpointer(PeriodicHook):
     """Saves periodically (by default every 10 minutes), at each new best, and at the end.
 
-    `before_save(session)` and `after_save(step, path)` are called in the training thread, the
-    second once the checkpoint is safely on disk. `format` is by default that of the run in the
-    folder, and stepwell's own for a new one. `flatten` is as in `stepwell.porting.load`.
+    Args:
+        every_steps: Save at each multiple of this many steps.
+        every_seconds: Save when this long has passed since the last save.
+        every_epochs: Save at the end of each multiple of this many epochs.
+        keep: How many of the newest checkpoints stay. None keeps all.
+        keep_every_hours: Also keep one checkpoint for each such period.
+        keep_best: A metric. Save whenever it has a new best value, and keep that checkpoint.
+        best_is: Whether the best value is the "min" or the "max".
+        best_count: How many of the best checkpoints stay.
+        background: Whether training goes on while a checkpoint is written.
+        frozen: With "omit", a parameter that has never been trainable, and still has the bytes
+            that it had on entering the session, is recorded by its checksum alone. Resuming on
+            other values is an error. With "save", all are stored.
+        format: "stepwell" or "tensorflow". By default it is that of the run in the folder, and
+            stepwell's own for a new one.
+        flatten: For TensorFlow's format, as in `stepwell.porting.load`.
+        before_save: Called with the session, in the training thread, before each save.
+        after_save: Called with the step and the path, in the training thread, once the checkpoint
+            is safely stored.
+
+    Raises:
+        ValueError: Two options do not go together.
+
+    Example:
+        >>> saver = sw.hooks.Checkpointer(every_steps=500, keep_best="eval/loss", frozen="omit")
     """
+
+    _frozen = "save"  # for one that an earlier release pickled
 
     def __init__(
         self,
@@ -40,10 +68,11 @@ class Checkpointer(PeriodicHook):
         best_is: Literal["min", "max"] = "min",
         best_count: int = 1,
         background: bool = True,
+        frozen: Literal["save", "omit"] = "save",
         format: Literal["stepwell", "tensorflow"] | None = None,
         flatten: Mapping[str, Sequence[int] | None] | None = None,
         before_save: Callable[[Session], object] | None = None,
-        after_save: Callable[[int, Path], object] | None = None,
+        after_save: Callable[[int, Any], object] | None = None,
     ) -> None:
         if every_steps is None and every_seconds is None and every_epochs is None:
             every_seconds = _DEFAULT_SECONDS
@@ -65,6 +94,9 @@ class Checkpointer(PeriodicHook):
         self._format = choice("format", format, ("stepwell", "tensorflow", None))
         if flatten is not None and format != "tensorflow":
             raise ValueError(f'flatten needs format="tensorflow", got format={format!r}')
+        self._frozen = choice("frozen", frozen, ("save", "omit"))
+        if (frozen, format) == ("omit", "tensorflow"):
+            raise ValueError(_NOT_FOR_TENSORFLOW)
         self._flatten = flatten
         self._before_save = before_save or (lambda _: None)
         self._after_save = after_save or (lambda *_: None)
@@ -74,7 +106,10 @@ class Checkpointer(PeriodicHook):
             self._best.reset()  # the hook may serve several sessions in turn
 
     def fire(self, session: Session) -> None:
-        context_of(session).save(background=self._background)
+        context = context_of(session)
+        context.save(background=True)
+        if not self._background:
+            context.checkpoints.wait_unless_delayed()
 
     def after_restore(self, session: Session) -> None:
         self._first_step = True
@@ -113,13 +148,17 @@ class Checkpointer(PeriodicHook):
     def _follows(self, names: Mapping[str, object]) -> bool:
         return self._best is not None and self._best.metric in names
 
-    def _store_for(self, session: Session, folder: Path, ranks: int) -> Store:
+    def _store_for(self, session: Session, folder: Location, ranks: int) -> Store:
         format: Format | None = None
         writers: Writers | None = None
         # Only a process that is alone may look: NFS would remember for a minute that the folder
         # was not found, after the chief has made it.
         is_found = self._format is None and ranks == 1 and _run.holds_tensorflows(folder)
         if self._format == "tensorflow" or is_found:
+            if self._frozen == "omit":
+                raise CheckpointError(
+                    f"{folder} holds a run of TensorFlow's. {_NOT_FOR_TENSORFLOW}"
+                )
             from stepwell.porting._format import TensorFlowFormat
 
             format = TensorFlowFormat(session.models, session.optimizers, flatten=self._flatten)

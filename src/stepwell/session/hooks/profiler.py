@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from stepwell import _filesystem as fs
 from stepwell._arguments import flag, integer
 from stepwell._trace import Trace
 from stepwell.errors import StepwellError
 from stepwell.hook import Hook
-from stepwell.storage import local_path
 
 if TYPE_CHECKING:
     from stepwell.hook import Session
@@ -53,7 +53,7 @@ class Profiler(Hook):
         self._every = None
         if every_steps is not None:
             self._every = integer("every_steps", every_steps, at_least=self._steps)
-        self._directory = None if directory is None else local_path("directory", directory)
+        self._directory = None if directory is None else fs.location("directory", directory)
         self._memory = flag("memory", memory)
         self._profile: Trace | None = None
         self._label = contextlib.ExitStack()
@@ -65,7 +65,7 @@ class Profiler(Hook):
             raise StepwellError(
                 "Profiler has nowhere to write. Give the Session a folder, or the hook directory=."
             )
-        folder.mkdir(parents=True, exist_ok=True)
+        fs.of(folder).ensure_folder(folder)
         self._folder = folder
         session.on_close(self._stop)
 

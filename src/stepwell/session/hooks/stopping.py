@@ -7,10 +7,12 @@ import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from stepwell._arguments import integer, number
+from stepwell import _filesystem as fs
+from stepwell._arguments import as_text, integer, number
 from stepwell.hook import Hook
 from stepwell.session._hook_context import context_of
 from stepwell.session.hooks._best_value import BestValue
+from stepwell.session.hooks._remote_flag import RemoteFlag
 
 if TYPE_CHECKING:
     from stepwell.hook import Session
@@ -82,20 +84,32 @@ class StopAfter(Hook):
 
 
 class StopOnFile(Hook):
-    """Stops while a file exists. A relative path is taken from the run's folder, if it has one."""
+    """Stops while a file exists. A relative path is taken from the run's folder, if it has one.
+
+    A URL is looked at when the run starts, and then every ten seconds in the background.
+    """
+
+    _remote: RemoteFlag | None = None
 
     def __init__(self, path: str | os.PathLike[str] = "STOP") -> None:
-        self._given = Path(path).expanduser()
+        self._given = fs.at(as_text("path", path))
         self._path = ""
 
     def begin(self, session: Session) -> None:
-        self._path = str((session.directory or Path.cwd()) / self._given)
+        is_whole = fs.is_url(self._given) or os.path.isabs(self._given)
+        folder = session.directory or Path.cwd()
+        self._path = str(self._given if is_whole else folder / str(self._given))
+        if fs.is_url(self._path):
+            self._remote = RemoteFlag(self._path)
+            session.on_close(self._remote.close)
+            session.on_close(lambda: delattr(self, "_remote"))
 
     def after_restore(self, session: Session) -> None:
         self.after_step(session)
 
     def after_step(self, session: Session) -> None:
-        if os.access(self._path, os.F_OK) and not session.should_stop():
+        exists = self._remote.is_set if self._remote else os.access(self._path, os.F_OK)
+        if exists and not session.should_stop():
             line = f"Stopping at step {session.step}, since {self._path} exists."
             context_of(session).log_line(line)
             session.request_stop(f"{self._path} exists")

@@ -75,6 +75,19 @@ class Summaries(Hook):
         self._epoch, self._time = 0, 0.0
         self._seen_step = 0  # the last that `after_step` was called for
 
+    def image(self, name: str, image: Any) -> None:
+        """Write a picture at the session's current step. On other ranks than 0 this does nothing.
+
+        Args:
+            name: Its tag.
+            image: A tensor or an array, as `stepwell.summary.EventWriter.image` takes it.
+
+        Example:
+            >>> summaries.image("samples", generator(noise).sigmoid())
+        """
+        if self._session is not None:
+            self._output.image(name, image, self._session.step)
+
     def begin(self, session: Session) -> None:
         if session.directory is None and not self._writers:
             raise StepwellError(
@@ -89,6 +102,7 @@ class Summaries(Hook):
         context.metrics.follow(self._take_in)
         session.on_close(self._output.close)
         session.on_close(self._close)
+        self._output.open()
 
     def after_restore(self, session: Session) -> None:
         self._remove_probes(unused_too=True)

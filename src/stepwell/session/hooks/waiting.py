@@ -7,12 +7,12 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from stepwell import _filesystem as fs
 from stepwell._arguments import integer, number
 from stepwell._logging import log_line
 from stepwell.checkpoint import latest_checkpoint, load_checkpoint
 from stepwell.errors import CheckpointError
 from stepwell.hook import Hook
-from stepwell.storage import local_path
 
 if TYPE_CHECKING:
     from stepwell.hook import Session
@@ -43,7 +43,7 @@ class WaitForStep(Hook):
         timeout: float | None = None,
     ) -> None:
         self._step = integer("step", step)
-        self._source = source if callable(source) else local_path("source", source)
+        self._source = source if callable(source) else fs.location("source", source)
         self._timeout = None if timeout is None else number("timeout", timeout, at_least=0)
 
     def begin(self, session: Session) -> None:

@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 
+from stepwell import _filesystem as fs
+from stepwell import _urls
 from stepwell._arguments import integer
 from stepwell.errors import OutOfRangeError
 from stepwell.v1._queues.buffer import Buffer
@@ -122,5 +124,9 @@ def row_of(rows: Op, index: Op) -> Op:
 
 def matching_files(pattern: Any) -> list[bytes]:
     one = isinstance(pattern, str | bytes | os.PathLike) or not isinstance(pattern, Iterable)
-    patterns = map(os.fsencode, [pattern] if one else pattern)
-    return sorted(path for each in patterns for path in glob.glob(each, include_hidden=True))
+    patterns = [_urls.parse(os.fsdecode(each)) for each in ([pattern] if one else pattern)]
+    found = (
+        fs.glob(each) if fs.is_url(each) else glob.glob(each, include_hidden=True)
+        for each in patterns
+    )
+    return sorted(os.fsencode(path) for paths in found for path in paths)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from stepwell import _filesystem as fs
 from stepwell._arguments import PathLike, as_text
 from stepwell.checkpoint._tensorflow import HELD_AS_BITS, TensorFlowReader, find_prefix
 from stepwell.formats.checkpoints.dtypes import BY_NAME
@@ -100,7 +101,7 @@ def load_checkpoint(ckpt_dir_or_file: PathLike) -> CheckpointReader:
     """A reader of the checkpoint with this prefix, or of this folder's latest."""
     path = as_text("ckpt_dir_or_file", ckpt_dir_or_file)
     prefix = find_prefix(path)
-    if prefix is None and os.path.isdir(path):
+    if prefix is None and fs.is_dir(path):
         raise ValueError(
             f"Couldn't find a 'checkpoint' file or TensorFlow's checkpoints in the folder {path}. "
             "stepwell.load_checkpoint reads stepwell's own."

@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+from stepwell import _filesystem as fs
 from stepwell._arguments import PathLike, as_text, choice
 from stepwell.checkpoint import _finding, _tensorflow
 from stepwell.errors import CheckpointError
@@ -84,7 +85,7 @@ def latest_checkpoint(checkpoint_dir: PathLike, latest_filename: str | None = No
         as_text("checkpoint_dir", checkpoint_dir),
         latest_filename or _tensorflow.STATE_FILE,
     )
-    if not os.path.isfile(os.path.join(folder, name)):
+    if not fs.is_file(os.path.join(folder, name)):
         return None
     return next(
         iter(_tensorflow.newest_first(folder, name, unlisted=name == _tensorflow.STATE_FILE)), None
@@ -123,7 +124,7 @@ def get_checkpoint_mtimes(checkpoint_prefixes: Iterable[PathLike]) -> list[float
     if isinstance(checkpoint_prefixes, str | bytes | os.PathLike):
         raise TypeError(f"checkpoint_prefixes must be a list, got {checkpoint_prefixes!r}")
     found = (_tensorflow.index_files(as_text("A prefix", each)) for each in checkpoint_prefixes)
-    return [os.path.getmtime(paths[0]) for paths in found if paths]
+    return [fs.info_of(paths[0]).modified for paths in found if paths]
 
 
 def remove_checkpoint(

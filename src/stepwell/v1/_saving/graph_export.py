@@ -6,7 +6,6 @@ import dataclasses
 import json
 import os
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
 from torch import Tensor
@@ -14,7 +13,7 @@ from torch.export import ExportedProgram
 from torch.nn import Module
 from torch.utils.weak import WeakIdKeyDictionary
 
-from stepwell import storage
+from stepwell import _filesystem as fs
 from stepwell._arguments import PathLike, flag
 from stepwell._arguments import as_text as path_text
 from stepwell.formats.protos.graph import GraphDef, MetaGraphDef
@@ -159,5 +158,5 @@ def _required(graph: Any) -> Any:
     return found
 
 
-def checked_path(argument: str, value: PathLike) -> Path:
-    return storage.local_path(argument, path_text(argument, value))
+def checked_path(argument: str, value: PathLike) -> fs.Location:
+    return fs.location(argument, path_text(argument, value))

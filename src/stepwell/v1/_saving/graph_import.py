@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
+from stepwell import _filesystem as fs
 from stepwell._arguments import flag
 from stepwell.checkpoint._tensorflow import TensorFlowReader
 from stepwell.errors import CheckpointError, GraphError
@@ -45,7 +46,7 @@ def import_meta_graph(
         raise TypeError(f"import_meta_graph has no argument {next(iter(kwargs))!r}.{advice}")
     if isinstance(meta_graph_or_file, str | bytes | os.PathLike):
         path = checked_path("meta_graph_or_file", os.fsdecode(meta_graph_or_file))
-        if not path.is_file():
+        if not fs.is_file(path):
             raise FileNotFoundError(f"There is no file {path}. A graph's is named like model.meta.")
         meta = _files.read_meta_graph(str(path))
     else:

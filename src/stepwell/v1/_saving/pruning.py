@@ -7,6 +7,7 @@ import time
 import warnings
 from typing import Any
 
+from stepwell import _filesystem as fs
 from stepwell.checkpoint._tensorflow import exists, remove_checkpoint, write_state
 from stepwell.errors import StepwellError
 
@@ -14,7 +15,7 @@ from stepwell.errors import StepwellError
 def identity(prefix: str) -> tuple[str, str]:
     """The same for every spelling of one prefix."""
     folder, name = os.path.split(prefix)
-    return os.path.realpath(folder), name
+    return fs.canonical(folder), name
 
 
 def prune(prefix: str, meta_suffix: str = "meta") -> None:

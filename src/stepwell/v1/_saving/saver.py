@@ -11,6 +11,7 @@ from typing import Any
 
 from torch import Tensor
 
+from stepwell import _filesystem as fs
 from stepwell._arguments import PathLike, as_text, flag, integer, number
 from stepwell.checkpoint._tensorflow import (
     RESERVED,
@@ -209,7 +210,7 @@ class Saver:
         found = []
         for path in _paths("checkpoint_paths", checkpoint_paths):
             with contextlib.suppress(FileNotFoundError):
-                found += [(path, os.stat(file).st_mtime) for file in index_files(path)[:1]]
+                found += [(path, fs.info_of(file).modified) for file in index_files(path)[:1]]
         self.set_last_checkpoints_with_time(found)
 
     def as_saver_def(self) -> Any:

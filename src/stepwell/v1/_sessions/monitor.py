@@ -8,11 +8,11 @@ from __future__ import annotations
 
 import contextlib
 import logging
-import os
 import sys
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
+from stepwell import _filesystem as fs
 from stepwell._logging import log_line
 from stepwell.data._coordinator import Coordinator
 from stepwell.errors import StepwellError
@@ -52,8 +52,12 @@ class Monitor:
         """Lock the hooks' folders, begin the hooks, and make the first raw session."""
         self._cleanup.callback(self.signals.uninstall)
         try:
-            for folder in dict.fromkeys(os.path.realpath(h._checkpoint_dir) for h in self._saving):
-                self._cleanup.enter_context(locked(folder))
+            claims: dict[str, fs.Claim] = {}
+            for saving in self._saving:
+                if (folder := fs.canonical(saving._checkpoint_dir)) not in claims:
+                    claims[folder] = self._cleanup.enter_context(locked(saving._checkpoint_dir))
+                saving._claim = claims[folder]
+                self._cleanup.callback(setattr, saving, "_claim", None)
             for hook in self._hooks:
                 hook.begin()
             self.connect()

@@ -15,37 +15,50 @@ from stepwell.errors import CheckpointError
 
 
 @contextlib.contextmanager
-def locked(folder: str) -> Iterator[None]:
+def locked(folder: str) -> Iterator[fs.Claim]:
     """Keep a second writer out. Readers take no lock, so that evaluation can run alongside."""
     directory = fs.location("checkpoint_dir", folder)
-    if directory.exists() and not directory.is_dir():
-        raise CheckpointError(f"{folder} is a file, but a run needs a folder.")
     try:
+        if fs.exists(directory) and not fs.is_dir(directory):
+            raise CheckpointError(f"{folder} is a file, but a run needs a folder.")
         claim = fs.of(directory).claim(directory)
     except BlockingIOError:
         raise CheckpointError(
             f"{folder} is in use by another run. Stop that one, close its session, or use another "
             "folder."
         ) from None
+    except OSError as error:
+        if not fs.is_url(directory):
+            raise
+        raise _run.unreachable(directory, error) from None
     try:
         if claim.warning:
             warnings.warn(claim.warning, stacklevel=2)
         else:
             remove_unfinished(str(directory))
-        yield
+        yield claim
     finally:
         claim.release()
+
+
+@contextlib.contextmanager
+def saving_under(claim: fs.Claim | None) -> Iterator[None]:
+    """In this block a save stops if the folder has gone to another run, and waits out an outage."""
+    with fs.guarded(claim), fs.patiently(fs.logging_patience()):
+        if claim is not None:
+            claim.check()  # before even a temporary file is made, or one of the other run's removed
+        yield
 
 
 def restore_newest(session: object, saver: Any, folder: str) -> bool:
     """Restore the newest checkpoint that verifies. False only if the folder holds no run."""
     directory = fs.location("checkpoint_dir", folder)
-    if not directory.is_dir():
+    if not fs.is_dir(directory):
         return False
     inside = os.path.join(folder, "")  # since a checkpoint beside the folder may have its name
     found = _tensorflow.candidates(inside)
     state_file = directory / _tensorflow.STATE_FILE
-    if not state_file.is_file() and all(_tensorflow.step_in_name(each) is None for each in found):
+    if not fs.is_file(state_file) and all(_tensorflow.step_in_name(each) is None for each in found):
         if _run.entries(directory):
             raise CheckpointError(
                 f"{folder} holds a run of stepwell.Session, which a Saver cannot go on with. Use "

@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+from stepwell import _filesystem as fs
 from stepwell._arguments import PathLike, as_text, number
 from stepwell.data._coordinator import Coordinator, LooperThread
 from stepwell.data._waiting import wait
@@ -21,7 +22,7 @@ from stepwell.v1._saving.gathering import gather
 from stepwell.v1._saving.saver import Saver
 from stepwell.v1._sessions.coverage import Coverage
 from stepwell.v1._sessions.raw_session import RawSession, close_after
-from stepwell.v1._sessions.run_folder import locked
+from stepwell.v1._sessions.run_folder import locked, saving_under
 from stepwell.v1._sessions.scaffold import as_saver, idle_op, unnamed_variables
 from stepwell.v1._sessions.services import Services, step_rate_writer
 from stepwell.v1._sessions.session_manager import SessionManager
@@ -93,6 +94,7 @@ class Supervisor:
             self._summary_writer = FileWriter(self._logdir)
         self._services = Services(self._coord)
         self._lock: contextlib.ExitStack | None = None
+        self._claim: fs.Claim | None = None
 
     is_chief = property(lambda self: self._is_chief)
     session_manager = property(lambda self: self._session_manager)
@@ -274,11 +276,11 @@ class Supervisor:
     def _lock_folder(self) -> None:
         if self._lock is None and self._logdir and self._saver and self._save_model_secs:
             lock = contextlib.ExitStack()
-            lock.enter_context(locked(self._logdir))
+            self._claim = lock.enter_context(locked(self._logdir))
             self._lock = lock
 
     def _release(self) -> None:
-        lock, self._lock = self._lock, None
+        lock, self._lock, self._claim = self._lock, None, None
         with lock or contextlib.nullcontext():
             self._services.release()
 
@@ -289,7 +291,8 @@ class Supervisor:
     def _save(self, sess: Any) -> object:
         if not isinstance(self._saver, Saver):  # which gathers for itself
             gather(sess)
-        prefix = self._saver.save(sess, self._save_path, global_step=self._global_step)
+        with saving_under(self._claim):
+            prefix = self._saver.save(sess, self._save_path, global_step=self._global_step)
         self._note(status=SessionLog.CHECKPOINT, checkpoint_path=self._save_path)
         return prefix
 

@@ -6,6 +6,9 @@ import os
 import threading
 import weakref
 
+from stepwell import _filesystem as fs
+from stepwell._arguments import as_text
+from stepwell.formats.records import RecordWriter
 from stepwell.v1._file_writer import FileWriter
 
 _writers: weakref.WeakValueDictionary[tuple[int, str], FileWriter] = weakref.WeakValueDictionary()
@@ -14,7 +17,7 @@ _lock = threading.Lock()
 
 def shared_writer(folder: str | os.PathLike[str]) -> FileWriter:
     """The folder's writer. Do not close it: it closes when its last user lets go of it."""
-    key = os.getpid(), os.path.realpath(folder)
+    key = os.getpid(), fs.canonical(as_text("The folder", folder))
     with _lock:
         writer = _writers.get(key)
         if writer is None or not _has_its_file(writer):
@@ -26,4 +29,4 @@ def shared_writer(folder: str | os.PathLike[str]) -> FileWriter:
 def _has_its_file(writer: FileWriter) -> bool:
     """A writer may outlive a run that crashed, and whose folder was then cleared."""
     file = writer._events._file
-    return file is not None and os.path.exists(file._file.name)
+    return os.path.exists(file._file.name) if isinstance(file, RecordWriter) else file is not None

@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterable
 from typing import Any
 
+from stepwell import _filesystem as fs
 from stepwell._arguments import PathLike, as_text
 from stepwell.formats.protos.event import SessionLog
 from stepwell.v1._file_writer import FileWriter
@@ -13,6 +14,7 @@ from stepwell.v1._saving.graph_export import write_graph
 from stepwell.v1._saving.saver import Saver
 from stepwell.v1._sessions.hooks._timer import SecondOrStepTimer, StepHook
 from stepwell.v1._sessions.hooks._writers import shared_writer
+from stepwell.v1._sessions.run_folder import saving_under
 from stepwell.v1._sessions.run_hook import SessionRunContext, SessionRunValues
 
 _log = logging.getLogger("stepwell")
@@ -40,6 +42,8 @@ class CheckpointSaverHook(StepHook):
 
     It uses `saver`, or `scaffold`'s, or else the session's.
     """
+
+    _claim: fs.Claim | None = None  # on the folder, while a monitored session holds it
 
     def __init__(
         self,
@@ -97,7 +101,8 @@ class CheckpointSaverHook(StepHook):
             listener.before_save(session, step)
         if not isinstance(saver, Saver):  # which gathers for itself
             gather(session)
-        saver.save(session, self._save_path, global_step=step)
+        with saving_under(self._claim):
+            saver.save(session, self._save_path, global_step=step)
         if self._summary_writer is not None:
             note = SessionLog(status=SessionLog.CHECKPOINT, checkpoint_path=self._save_path)
             self._summary_writer.add_session_log(note, step)

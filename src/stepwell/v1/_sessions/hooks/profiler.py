@@ -4,9 +4,9 @@ import logging
 import os
 from typing import Any
 
+from stepwell import _filesystem as fs
 from stepwell._arguments import flag
 from stepwell._trace import Trace
-from stepwell.storage import ensure_folder, local_path
 from stepwell.v1._sessions.hooks._timer import SecondOrStepTimer, StepHook
 from stepwell.v1._sessions.raw_session import RawSession
 from stepwell.v1._sessions.run_hook import SessionRunArgs, SessionRunContext, SessionRunValues
@@ -27,13 +27,13 @@ class ProfilerHook(StepHook):
         show_memory: bool = False,
     ) -> None:
         self._timer = SecondOrStepTimer(save_secs, save_steps)
-        self._folder = local_path("output_dir", output_dir or ".")
+        self._folder = fs.location("output_dir", output_dir or ".")
         self._show_memory = flag("show_memory", show_memory)
         self._profile: Trace | None = None
 
     def begin(self) -> None:
         super().begin()
-        ensure_folder(self._folder)
+        fs.of(self._folder).ensure_folder(self._folder)
         self._next_step: int | None = None
 
     def after_create_session(self, session: Any, coord: Any) -> None:
