@@ -6,7 +6,7 @@ It reads Debian's fortunes and dataset-fashion-mnist, under $STEPWELL_DATA or el
 import os
 import statistics
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -23,9 +23,10 @@ from examples.gpt import text
 from examples.gpt.model import GPT, evaluate, loss
 
 SEEDS = range(3)
-GPT_STEPS, FASHION_STEPS = 600, 4000  # as in the examples
+GPT_STEPS, FASHION_STEPS = 600, 2000
 DATA = Path(os.environ.get("STEPWELL_DATA", "/usr/share"))
 FORTUNES, FASHION = DATA / "games/fortunes", DATA / "datasets/fashion-mnist"
+_pieces = cache(text.pieces)
 
 
 def made_lean(model: nn.Module) -> dict[str, Any]:
@@ -35,7 +36,7 @@ def made_lean(model: nn.Module) -> dict[str, Any]:
 
 
 def gpt_loss(rule: str, seed: int, is_lean: bool) -> float:
-    training, held_out = (text.pieces(str(FORTUNES), split) for split in ("train", "test"))
+    training, held_out = (_pieces(str(FORTUNES), split) for split in ("train", "test"))
     torch.manual_seed(seed)
     model = GPT()
     options = {"clip_norm": 1.0, **(made_lean(model) if is_lean else {})}
@@ -57,7 +58,7 @@ def fashion_accuracy(seed: int, is_lean: bool) -> float:
     images, labels, test_images, test_labels = fashion.load(FASHION)
     torch.manual_seed(seed)
     model = build()
-    order = torch.cat([torch.randperm(len(images)) for _ in range(9)]).split(128)
+    order = torch.cat([torch.randperm(len(images)) for _ in range(5)]).split(128)
     options = made_lean(model) if is_lean else {}
     dtype = next(model.parameters()).dtype
     rate = sw.schedules.warmup(sw.schedules.cosine_decay(3e-3, FASHION_STEPS - 200), 200)
@@ -75,8 +76,8 @@ def fashion_accuracy(seed: int, is_lean: bool) -> float:
 
 ROWS: dict[str, tuple[Path, Callable[[int, bool], float], int]] = {
     "GPT, Muon, held-out loss": (FORTUNES, partial(gpt_loss, "Muon"), 4),
-    "GPT, AdamW, held-out loss": (FORTUNES, partial(gpt_loss, "AdamW"), 4),
     "Fashion-MNIST, AdamW, accuracy": (FASHION, fashion_accuracy, 2),
+    "GPT, AdamW, held-out loss": (FORTUNES, partial(gpt_loss, "AdamW"), 4),
 }
 
 
