@@ -7,6 +7,7 @@ order. Any order gives the same result.
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -28,9 +29,9 @@ from stepwell.kernels.rounding import SCATTER
 
 CODES, NUMBERS = ir.VectorType(I8, BLOCK), ir.VectorType(F32, BLOCK)
 _WORDS, _BITS = ir.VectorType(I16, BLOCK), ir.VectorType(I32, BLOCK)
-_QUADS = ir.VectorType(F32, BLOCK // 4)
+_HALF, _QUADS = ir.VectorType(I16, BLOCK // 2), ir.VectorType(F32, BLOCK // 4)
 
-# Each 16-bit lane's element, and its byte once the codes are `_transposed`.
+# Each 16-bit lane's element, and its byte once the codes are transposed in groups of four.
 _LANES = [(half, part, lane) for half in range(2) for part in range(4) for lane in range(8)]
 _ELEMENT = [32 * half + 16 * (lane // 4) + 4 * part + lane % 4 for half, part, lane in _LANES]
 _BYTE = [16 * part + 8 * half + lane for half, part, lane in _LANES]
@@ -50,22 +51,15 @@ class Coder:
     def decode(self, codes: Any, scale: Any) -> Any:
         """A block's float32 numbers."""
         b = self._builder
-        scale = b.zext(scale, I32)
-        highest, knee_level, digits, sign = map(
-            self._spread,
-            self._look_up(
-                b.and_(scale, I32(NOT_FINITE - 1)),
-                [
-                    (f.highest_level << 8, f.knee_level << FRACTION, f.digits, f.signed * SIGN)
-                    for f in _BY_SCALE
-                ],
-            ),
+        knee, highest, knee_level, digits, sign = self._read_scale(
+            scale,
+            lambda f: (f.highest_level << 8, f.knee_level << FRACTION, f.digits, f.signed * SIGN),
         )
         words = self._in_high_bytes(codes)
         level = b.lshr(b.and_(words, highest), _all(8 - FRACTION))
         above_knee = b.sub(level, knee_level)
         size = self._either("smin", above_knee, b.ashr(above_knee, digits))
-        size = b.add(size, self._knee(b.and_(scale, I32(INFINITY))))
+        size = b.add(size, knee)
         size = b.select(b.icmp_unsigned("==", level, _all(0)), _all(0), size)
 
         def with_nonfinite() -> Any:
@@ -73,8 +67,7 @@ class Coder:
             found = b.select(b.icmp_unsigned("==", below, _all(1)), _all(INFINITY), size)
             return b.select(b.icmp_unsigned("==", below, _all(0)), _all(NAN), found)
 
-        has_nonfinite = b.icmp_unsigned("!=", b.and_(scale, I32(NOT_FINITE)), I32(0))
-        size = self._rarely(has_nonfinite, with_nonfinite, size)
+        size = self._rarely(self._has_nonfinite(scale), with_nonfinite, size)
         halves = (n for element in range(BLOCK) for n in (0, BLOCK + _ELEMENT.index(element)))
         return b.bitcast(self._pick(halves, _all(0), b.or_(size, b.and_(words, sign))), NUMBERS)
 
@@ -86,58 +79,76 @@ class Coder:
         sevens = b.lshr(self._in_high_bytes(b.bitcast(words, CODES)), _all(16 - FRACTION))
         return self._pick((n % WORDS_DRAWN for n in range(BLOCK)), halves), sevens
 
-    def encode(self, numbers: Any, noise: tuple[Any, Any]) -> tuple[Any, Any]:
-        """The codes and the scale of a block's float32 numbers."""
+    def measure(self, numbers: Any, noise: Any) -> tuple[Any, Any]:
+        """Round a block's float32 numbers to bfloat16 words, and choose their scale."""
         b = self._builder
-        words = self._in_bfloat16(numbers, noise[0])
+        words = self._in_bfloat16(numbers, noise)
         size = b.and_(words, _all(SIGN - 1))
         largest = self._over_block("umax", size)
         has_nonfinite = b.icmp_unsigned(">=", largest, I32(INFINITY))
 
-        def where_finite(then: Any, otherwise: Any) -> Any:
-            return b.select(b.icmp_unsigned("<", size, _all(INFINITY)), then, otherwise)
+        def largest_finite() -> Any:
+            return self._over_block("umax", b.select(self._is_finite(size), size, _all(0)))
 
-        largest = self._rarely(
-            has_nonfinite, lambda: self._over_block("umax", where_finite(size, _all(0))), largest
-        )
+        largest = self._rarely(has_nonfinite, largest_finite, largest)
         # Less one, zeros wrap round and are out of the way.
         smallest = b.add(self._over_block("umin", b.sub(size, _all(1))), I32(1))
         top, bottom = (b.lshr(each, I32(FRACTION)) for each in (largest, smallest))
         span = self._either("smin", b.sub(top, bottom), I32(_WIDEST_SPAN))
-        signed = b.zext(self._any(b.icmp_signed("<", words, _all(0))), I32)
-        factor, knee_level, least, highest, octaves, bits = self._look_up(
-            b.add(b.shl(self._either("smax", span, I32(0)), I32(1)), signed),
-            [
-                (
-                    1 << f.digits,
-                    f.knee_level << FRACTION,
-                    f.least_level << FRACTION,
-                    f.highest_level,
-                    f.fine_octaves - 1,
-                    f.bits,
-                )
-                for f in _BY_SPAN
-            ],
+        signs = b.icmp_signed("<", b.or_(*self._halves(words)), _HALF(None))
+        row = b.add(
+            b.shl(self._either("smax", span, I32(0)), I32(1)), b.zext(self._any(signs), I32)
         )
+        octaves, bits = self._look_up(row, [(f.fine_octaves - 1, f.bits) for f in _BY_SPAN])
         knee = self._either("smax", b.sub(top, b.and_(octaves, I32(0xFF))), I32(0))
-        knee = b.shl(knee, I32(FRACTION))
+        bits = b.or_(bits, b.select(has_nonfinite, I32(NOT_FINITE), I32(0)))
+        return words, b.trunc(b.or_(b.shl(knee, I32(FRACTION)), bits), I16)
 
-        above_knee = b.sub(size, self._knee(knee))
-        finer = b.mul(above_knee, self._spread(factor))
-        level = b.select(b.icmp_signed(">", above_knee, _all(0)), finer, above_knee)
-        level = b.add(level, b.add(noise[1], self._spread(knee_level)))
-        level = b.lshr(self._either("smax", level, self._spread(least)), _all(FRACTION))
+    def encode(self, words: Any, scale: Any, noise: Any) -> Any:
+        """The codes of a block that has been measured."""
+        b = self._builder
+        knee, factor, knee_level, least, highest = self._read_scale(
+            scale,
+            lambda f: (
+                1 << f.digits,
+                f.knee_level << FRACTION,
+                f.least_level << FRACTION,
+                f.highest_level,
+            ),
+        )
+        size = b.and_(words, _all(SIGN - 1))
+        above_knee = b.sub(size, knee)
+        level = b.select(
+            b.icmp_signed(">", above_knee, _all(0)), b.mul(above_knee, factor), above_knee
+        )
+        level = b.add(level, b.add(noise, knee_level))
+        level = b.lshr(self._either("smax", level, least), _all(FRACTION))
         level = b.select(b.icmp_unsigned("==", size, _all(0)), _all(0), level)
 
         def with_nonfinite() -> Any:
             infinite = b.zext(b.icmp_unsigned("==", size, _all(INFINITY)), _WORDS)
-            return where_finite(level, b.sub(self._spread(highest), infinite))
+            return b.select(self._is_finite(size), level, b.sub(highest, infinite))
 
-        level = self._rarely(has_nonfinite, with_nonfinite, level)
-        codes = b.trunc(b.or_(level, b.and_(b.lshr(words, _all(8)), _all(0x80))), CODES)
-        flag = b.select(has_nonfinite, I32(NOT_FINITE), I32(0))
-        scale = b.trunc(b.or_(b.or_(knee, bits), flag), I16)
-        return self._pick(map(_ELEMENT.index, range(BLOCK)), codes), scale
+        level = self._rarely(self._has_nonfinite(scale), with_nonfinite, level)
+        codes = b.or_(level, b.and_(b.lshr(words, _all(8)), _all(0x80)))
+        return self._pick(map(_ELEMENT.index, range(BLOCK)), b.trunc(codes, CODES))
+
+    def _read_scale(self, scale: Any, wanted: Callable[[Format[int]], Sequence[int]]) -> list[Any]:
+        """The knee, and what is `wanted` of the format, each in every lane."""
+        b = self._builder
+        scale = b.zext(scale, I32)
+        knee = b.mul(b.and_(scale, I32(INFINITY)), I32(_TWICE))
+        found = self._look_up(b.and_(scale, I32(NOT_FINITE - 1)), [*map(wanted, _BY_SCALE)])
+        return [self._spread(each) for each in (knee, *found)]
+
+    def _has_nonfinite(self, scale: Any) -> Any:
+        return self._builder.icmp_unsigned("!=", self._builder.and_(scale, I16(NOT_FINITE)), I16(0))
+
+    def _is_finite(self, size: Any) -> Any:
+        return self._builder.icmp_unsigned("<", size, _all(INFINITY))
+
+    def _halves(self, block: Any) -> list[Any]:
+        return [self._pick(range(start, start + BLOCK // 2), block) for start in (0, BLOCK // 2)]
 
     def _in_bfloat16(self, numbers: Any, noise: Any) -> Any:
         b = self._builder
@@ -146,10 +157,8 @@ class Coder:
             nan = b.bitcast(_BITS([NAN << 16] * BLOCK), NUMBERS)
             return b.select(b.fcmp_unordered("uno", numbers, numbers), nan, numbers)
 
-        pairs = (
-            self._pick(range(start, BLOCK, 1)[: BLOCK // 2], numbers) for start in (0, BLOCK // 2)
-        )
-        numbers = self._rarely(self._any(b.fcmp_unordered("uno", *pairs)), with_plain_nans, numbers)
+        has_nan = self._any(b.fcmp_unordered("uno", *self._halves(numbers)))
+        numbers = self._rarely(has_nan, with_plain_nans, numbers)
         words = b.lshr(b.add(b.bitcast(numbers, _BITS), noise), _BITS([16] * BLOCK))
         return self._pick(
             (2 * n for n in _ELEMENT), b.bitcast(words, ir.VectorType(I16, 2 * BLOCK))
@@ -167,15 +176,12 @@ class Coder:
         """The numbers in a row of a constant table, each in both halves of a word."""
         b, width = self._builder, len(table[0])
         words = [number * _TWICE for each in table for number in each]
-        name, kind = f"formats{len(words)}", ir.ArrayType(I32, len(words))
+        name, kind = f"formats{zlib.crc32(repr(words).encode())}", ir.ArrayType(I32, len(words))
         if (place := b.module.globals.get(name)) is None:
             place = ir.GlobalVariable(b.module, kind, name)
             place.initializer, place.global_constant, place.linkage = kind(words), True, "private"
         first = b.mul(b.zext(row, I64), I64(width))
         return [b.load(b.gep(place, [I64(0), b.add(first, I64(n))])) for n in range(width)]
-
-    def _knee(self, knee: Any) -> Any:
-        return self._spread(self._builder.mul(knee, I32(_TWICE)))
 
     def _spread(self, twice: Any) -> Any:
         single = self._builder.insert_element(ir.VectorType(I32, 1)(None), twice, I32(0))

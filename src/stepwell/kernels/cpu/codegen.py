@@ -32,10 +32,9 @@ from stepwell.kernels.cpu.arithmetic import (
     Lanes,
     prefetch,
 )
-from stepwell.kernels.cpu.blockwise import Coder
 from stepwell.kernels.cpu.rounding import Rounder
 from stepwell.kernels.cpu.split import Splitter
-from stepwell.kernels.cpu.staging import Staging
+from stepwell.kernels.cpu.staging import Row, Staging
 from stepwell.kernels.cpu.writer import Writer
 from stepwell.kernels.job import ABSENT, compute_dtype
 from stepwell.kernels.program import Pass
@@ -240,13 +239,12 @@ class PassWriter(Writer):
         if not self._pass.quantised:
             return self._run_range(bases, ahead, first, start, stop, False, totals)
 
-        def draw(column: Any) -> Any:
-            return Coder(self.builder).noise(self._key, self.builder.add(first, column))
-
         def run_block(staged: dict[str, Any], *block: Any) -> list[Any]:
             return self._run_range(staged, ahead, first, *block)
 
-        return self._staging.run(bases, ahead, (start, stop), draw, totals, run_block)
+        return self._staging.run(
+            Row(bases, ahead, run_block, self._key, first), start, stop, totals
+        )
 
     def _run_range(
         self,

@@ -7,8 +7,6 @@ from typing import Any
 from stepwell.kernels.cpu.arithmetic import F32, I8, I16, I32, Lanes
 from stepwell.kernels.split import HALF_STEP, NAN
 
-_INFINITY = 0x7F800000
-
 
 class Splitter:
     """The parts that it makes are as they are to lie in memory."""
@@ -18,10 +16,9 @@ class Splitter:
 
     def joined(self, high: Any, low: Any, shift: int) -> Any:
         builder, lanes = self._builder, self._lanes
-        word = self._as_word(high)
-        # Doubled to drop the sign, and less one so that a zero wraps round.
-        size = builder.sub(builder.add(word, word), self._word(1))
-        is_ordinary = builder.icmp_unsigned("<", size, self._word(2 * _INFINITY - 1))
+        narrow, word = builder.fptrunc(high, lanes.of(F32)), self._as_word(high)
+        # Only zero, infinity and NaN are their own doubles.
+        is_ordinary = builder.fcmp_ordered("!=", builder.fadd(narrow, narrow), narrow)
         low = builder.shl(builder.fptosi(low, word.type), self._word(shift))
         whole = builder.select(is_ordinary, builder.add(word, low), word)
         return lanes.widen(builder.bitcast(whole, lanes.of(F32)))
