@@ -79,7 +79,18 @@ class TensorFlowReader:
 
         Quantised values come as plain integers, and variants as their serialized `bytes`.
         """
-        array = self.read_array(name)
+        return self._as_value(name, self.read_array(name))
+
+    def read_slice(self, name: str, region: tuple[slice, ...]) -> Any:
+        """As `read` for one part of a partitioned variable; or None if it was not saved so."""
+        if name not in self._variables or not isinstance(self._source, Bundle):
+            return None
+        variable = self._variables[name]
+        spans = (part.indices(size)[:2] for part, size in zip(region, variable.shape, strict=False))
+        array = self._source.read_slice(variable.name, tuple(slice(*span) for span in spans))
+        return None if array is None else self._as_value(name, array)
+
+    def _as_value(self, name: str, array: NDArray[Any]) -> Any:
         if array.dtype.hasobject:
             return array if array.ndim else array[()]
         with torch.inference_mode(False):

@@ -49,6 +49,18 @@ class Bundle:
                 target[...] = flat.reshape(target.shape)
         return result
 
+    def read_slice(self, name: str, region: Region) -> NDArray[Any] | None:
+        """A part of a tensor, if just that part was saved as a slice."""
+        variable = self.variables[name]
+        for stored, entry in self._parts(variable, whole=False):
+            if stored and stored == region:
+                result = np.empty(
+                    [part.stop - part.start for part in region], variable.dtype.held_as
+                )
+                self._fill(result.reshape(-1), variable, entry)
+                return result
+        return None
+
     def verify(self) -> None:
         """Check every tensor. Numbers pass through one small buffer."""
         buffer = np.empty(CHUNK, np.uint8)
@@ -56,7 +68,8 @@ class Bundle:
             if variable.dtype.held_as.hasobject:
                 self.read(variable.name)
                 continue
-            for _, entry in self._parts(variable):
+            # TensorFlow saves each part's slot as the only slice of a tensor of its own.
+            for _, entry in self._parts(variable, whole=False):
                 sizes = (min(CHUNK, entry.size - at) for at in range(0, entry.size, CHUNK))
                 self._read_chunks((buffer[:size] for size in sizes), variable, entry)
 
@@ -92,23 +105,24 @@ class Bundle:
     def _file(self, shard: int) -> InputFile:
         return self._files.get(shard) or InputFile(data_path(self._prefix, shard, self.shards))
 
-    def _parts(self, variable: Variable) -> list[tuple[Region, Any]]:
+    def _parts(self, variable: Variable, *, whole: bool = True) -> list[tuple[Region, Any]]:
         """Where the data is. After this it is known to be there, and so safe to allocate."""
-        whole = self._entries[variable.name.encode()]
-        if not whole.slices:
-            self._check_size(variable, whole, variable.shape)
-            return [((), whole)]
-        slices = [slice_of(variable, proto) for proto in whole.slices]
+        declaration = self._entries[variable.name.encode()]
+        if not declaration.slices:
+            self._check_size(variable, declaration, variable.shape)
+            return [((), declaration)]
+        slices = [slice_of(variable, proto) for proto in declaration.slices]
         parts, file_sizes = [], {}
         for each in slices:
             entry = self._entries.get(each.key)
-            if entry is None or entry.dtype != whole.dtype:
+            if entry is None or entry.dtype != declaration.dtype:
                 raise variable.damaged("has a slice that is missing, or is of another dtype")
             file_sizes[entry.shard_id] = self._check_size(variable, entry, each.shape)
             parts.append((each.region, entry))
         if sum(entry.size for _, entry in parts) > sum(file_sizes.values()):
             raise variable.damaged("has slices that are larger than the files")
-        check_cover(variable, slices, sum(file_sizes.values()))
+        if whole or slices[1:]:
+            check_cover(variable, slices, sum(file_sizes.values()))
         return parts
 
     def _check_size(self, variable: Variable, entry: Any, shape: tuple[int, ...]) -> int:
