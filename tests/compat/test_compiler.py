@@ -1,4 +1,7 @@
-"""Needs `torch._compile._disable_dynamo`, and otherwise takes the public decorator."""
+"""Needs `torch._compile._disable_dynamo`, and otherwise takes the public decorator.
+
+Also needs `_disable_current_modes`, `is_fake` and the op `lift_fresh_copy`.
+"""
 
 import runpy
 
@@ -6,6 +9,7 @@ import pytest
 import torch
 
 from stepwell._compat import compiler
+from tests.helpers import run_python
 
 
 @pytest.mark.parametrize("renamed", [False, True])
@@ -21,3 +25,27 @@ def test_the_function_is_not_traced(renamed, monkeypatch):
 
     hidden = not_traced(lambda: torch.compiler.is_compiling())
     assert torch.compile(both, backend="eager")(torch.ones(1))[2] is False
+
+
+def test_traced_code_can_compute_with_real_tensors():
+    seen = []
+
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            with compiler.outside_the_trace():
+                real = torch.arange(3.0) * 2
+                seen.extend([real.tolist(), compiler.is_stand_in(real), compiler.is_stand_in(x)])
+            return x + compiler.as_traced_constant(real)
+
+    exported = torch.export.export(Model(), (torch.ones(3),))
+    assert seen == [[0, 2, 4], False, True]
+    assert exported.module()(torch.zeros(3)).tolist() == [0, 2, 4]
+
+
+def test_a_function_that_is_never_traced_loads_no_compiler():
+    code = """
+        import sys
+        from stepwell._compat.compiler import never_traced
+        print(never_traced(lambda: "torch._dynamo" in sys.modules)())
+    """
+    assert run_python(code) == "False"

@@ -3,8 +3,10 @@
 import base64
 import gzip
 import json
+import math
 from collections import defaultdict
 
+import numpy as np
 import torch
 
 from stepwell.formats.protos.graph import NodeDef
@@ -20,6 +22,8 @@ CASES = dict(CASES)
 
 def unpacked(packed):
     name, shape, text = packed
+    if name == "string":
+        return np.array([base64.b64decode(each) for each in text], object).reshape(shape)
     dtype, data = getattr(torch, name), bytearray(base64.b64decode(text))
     if not data:
         return torch.empty(shape, dtype=dtype)
@@ -41,5 +45,5 @@ def node_of(case, *, stripped=False):
 def described(case):
     node = node_of(case)
     attributes = {name: node.get(name) for name in sorted(node.proto.attr)}
-    inputs = [x if x.numel() <= 12 else (x.dtype, *x.shape) for x in inputs_of(case)]
+    inputs = [x if math.prod(x.shape) <= 12 else (x.dtype, *x.shape) for x in inputs_of(case)]
     return f"{node.op} of {inputs} with {attributes}"

@@ -1,6 +1,7 @@
 """Records what TensorFlow's ops return, and their gradients, for the calls in `op_cases`.
 
 Name the families to record, as in `python -m tests.oracle.record_ops shapes`; the default is all.
+Run it with TensorFlow 1.15.5, and again with TensorFlow 2 for the cases that ask for that.
 """
 
 import base64
@@ -16,6 +17,7 @@ from tensorflow.python.framework import op_def_library, op_def_registry, test_ut
 
 from tests.oracle import ANSWERS, op_cases
 
+RELEASE = int(tf.__version__[0])
 AS_WRITTEN = tf.ConfigProto()
 AS_WRITTEN.graph_options.optimizer_options.opt_level = tf.OptimizerOptions.L0
 AS_WRITTEN.graph_options.rewrite_options.disable_meta_optimizer = True
@@ -26,7 +28,9 @@ def text(data):
 
 
 def packed(array):
-    array = np.asarray(array)
+    array = np.asarray(array, object if isinstance(array, bytes) else None)
+    if array.dtype.kind in "OS":
+        return ["string", array.shape, [text(each) for each in array.flat]]
     return [array.dtype.name, array.shape, text(array.tobytes())]
 
 
@@ -44,15 +48,21 @@ def build(case):
     def tensor(value):
         if isinstance(value, op_cases.Several):
             return [tensor(each) for each in value]
+        if isinstance(value, op_cases.Quantized):
+            arrays.append(value.levels)
+            return tf.bitcast(value.levels, value.dtype)
         arrays.append(as_array(value))
-        constant = tf.constant(arrays[-1])
+        constant = tf.constant(arrays[-1], tf.string if arrays[-1].dtype.hasobject else None)
         # Without a shape, it is the kernel that refuses, and there is a node to record.
         hidden = case.options.get("fails")
         return tf.placeholder_with_default(constant, None) if hidden else constant
 
-    definition = op_def_registry.get_registered_ops()[case.op]
-    library = op_def_library.OpDefLibrary()
-    library.add_op(definition)
+    if RELEASE == 1:
+        definition = op_def_registry.get_registered_ops()[case.op]
+        library = op_def_library.OpDefLibrary()
+        library.add_op(definition)
+    else:
+        definition, library = op_def_registry.get(case.op), op_def_library
     assert len(definition.input_arg) == len(case.inputs), "wrong number of inputs"
     inputs = {arg.name: tensor(value) for arg, value in zip(definition.input_arg, case.inputs)}
     inferred = {arg.type_attr or arg.type_list_attr for arg in definition.input_arg}
@@ -107,6 +117,7 @@ def record(case):
             for each in operation.op_def.attr
             if each.HasField("default_value") and each.default_value == node.attr[each.name]
         ],
+        names=[each.name for each in operation.op_def.output_arg],
         inputs=[packed(array) for array in arrays],
         **{name: options[name] for name in ("values", "tolerance") if name in options},
     )
@@ -119,7 +130,8 @@ def record(case):
             return dict(answer, error=error.message.split("\n")[0])
         assert not options.get("fails"), f"TensorFlow answers {values}"
         outputs = {
-            port: np.asarray(values[port]) for port in options.get("ports", range(len(values)))
+            port: np.asarray(values[port], object if isinstance(values[port], bytes) else None)
+            for port in options.get("ports", range(len(values)))
         }
         if options.get("values", True):
             answer.update(gradients(operation, outputs, options.get("gradients", True), session))
@@ -132,7 +144,9 @@ def record_family(family):
     """Returns the number of cases that could not be recorded."""
     op_cases.generator.seed(0)
     cases = list(importlib.import_module(f"{op_cases.__name__}.{family}").cases())
-    answers = []
+    cases, answers = [case for case in cases if case.options.get("release", 1) == RELEASE], []
+    if not cases:
+        return 0
     for case in cases:
         with tf.Graph().as_default():
             try:
@@ -140,7 +154,8 @@ def record_family(family):
             except Exception as error:
                 reason = str(error).split("\n")[0]
                 print(f"NOT RECORDED: {' '.join(str(case).split())[:300]}\n    {reason}")
-    with gzip.GzipFile(ANSWERS / "ops" / f"{family}.json.gz", "wb", mtime=0) as file:
+    name = family if RELEASE == 1 else f"{family}_{RELEASE}"
+    with gzip.GzipFile(ANSWERS / "ops" / f"{name}.json.gz", "wb", mtime=0) as file:
         file.write(json.dumps(answers).encode())
     print(f"{family}: {len(answers)} cases")
     return len(cases) - len(answers)

@@ -1,10 +1,47 @@
-"""Keeps `torch.compile` out of a function."""
+"""Keeps `torch.compile` out of a function, and lets traced code compute with real tensors."""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
 
 import torch
+from torch._subclasses.fake_tensor import is_fake
+from torch.utils._python_dispatch import _disable_current_modes
 
 try:  # which loads dynamo at the first call, where the public decorator takes seconds at import
     from torch._compile import _disable_dynamo as not_traced
 except ImportError:
     not_traced = torch.compiler.disable
 
-__all__ = ["not_traced"]
+__all__ = ["as_traced_constant", "is_stand_in", "never_traced", "not_traced", "outside_the_trace"]
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+
+def never_traced(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """As `not_traced`, but a program that compiles nothing is spared the loading of dynamo."""
+    guarded: Callable[_P, _R] = not_traced(function)
+
+    @functools.wraps(function)
+    def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        return (guarded if "torch._dynamo" in sys.modules else function)(*args, **kwargs)
+
+    return call
+
+
+def outside_the_trace() -> Any:
+    """A context in which tensors are real and nothing is recorded, whatever tracer is at work."""
+    return _disable_current_modes()
+
+
+def as_traced_constant(tensor: torch.Tensor) -> torch.Tensor:
+    """A real tensor as a constant of the trace, which is what `torch.tensor` does with its own."""
+    lifted: torch.Tensor = torch.ops.aten.lift_fresh_copy(tensor)
+    return lifted
+
+
+def is_stand_in(tensor: torch.Tensor) -> bool:
+    """Whether a tensor is one of those without values that the tracers compute with."""
+    return is_fake(tensor)

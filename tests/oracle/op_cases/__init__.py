@@ -19,6 +19,13 @@ class Several(list):
     """The tensors of an input that is a list of them, such as AddN's."""
 
 
+class Quantized(NamedTuple):
+    """Integers that TensorFlow is to take for one of its quantised types."""
+
+    dtype: str
+    levels: np.ndarray
+
+
 def case(op, *inputs, **attributes):
     """Inputs are arrays, or Python values that become float32 and int32.
 
@@ -29,8 +36,10 @@ def case(op, *inputs, **attributes):
     - values: False to compare only dtypes and shapes, as for a random op.
     - tolerance: relative and absolute, in place of the dtype's own.
     - producer: the graph's version, for an op that later versions refuse.
+    - release: 2 for a call that TensorFlow 2 is to answer.
     """
-    names = {"fails", "gradients", "ports", "values", "tolerance", "producer"} & set(attributes)
+    names = {"fails", "gradients", "ports", "values", "tolerance", "producer", "release"}
+    names &= set(attributes)
     options = {name: attributes.pop(name) for name in sorted(names)}
     return Case(op, inputs, attributes, options)
 
@@ -45,3 +54,12 @@ def uniform(low, high, *shape, dtype=np.float32):
 
 def integers(low, high, *shape, dtype=np.int32):
     return np.asarray(generator.randint(low, high, shape), dtype)
+
+
+def texts(given):
+    """An array of `bytes`, from strings in lists."""
+    items = [x.encode() if isinstance(x, str) else x for x in np.array(given, object).flat]
+    return np.array(items, object).reshape(np.array(given, object).shape)
+
+
+TEXTS = texts(["cat", "", "Grüße", "東京", "a b\0", "İI"])

@@ -81,9 +81,7 @@ def hash_cross(
     Example:
         >>> ids = sw.data.hash_cross([["Oslo", "Pune"], [7, 9]], 10_000)
     """
-    from stepwell.data._features import loops
-
-    count = _below("num_buckets", num_buckets, 2**63) or 2**63 - 1
+    count = _below("num_buckets", num_buckets, 2**63)
     key = 0 if hash_key is None else _below("hash_key", hash_key, 2**64, at_least=-(2**63))
     if not isinstance(features, list | tuple) or isinstance(features, Ragged) or not features:
         raise TypeError(f"features must be a list of at least one feature, got {features!r}")
@@ -91,27 +89,40 @@ def hash_cross(
     sizes = [len(column.row_counts()) for column in columns]
     if len(set(sizes)) > 1:
         raise ValueError(f"The features must have equally many rows, got {sizes}")
-    total = np.prod([column.row_counts() for column in columns], 0, np.float64).sum()
-    if not total <= _MOST_CROSSES:
-        raise ValueError(f"This cross has {total:.3g} values, and the limit is {_MOST_CROSSES}")
-
-    # Rows that some feature leaves empty start with nothing, so no step outgrows the result.
-    counts = np.all([column.row_counts() for column in columns], 0).astype(np.int64)
-    crosses = np.full(counts.sum(), (key or _DEFAULT_HASH_KEY) % 2**64, np.uint64)
-    # TensorFlow takes its sparse inputs first, and integers as they are.
-    for column in sorted(columns, key=lambda column: column.counts is None):
-        values, lengths = column.values, column.row_counts()
-        words = _hashes(values) if isinstance(values, list) else values.view(np.uint64)
-        extended = np.empty((counts * lengths).sum(), np.uint64)
-        loops.extend_cross(crosses, counts, words, lengths, extended)
-        crosses, counts = extended, counts * lengths
-
-    ids = (crosses % np.uint64(count)).view(np.int64)
+    # TensorFlow takes its sparse inputs first.
+    ordered = sorted(columns, key=lambda column: column.counts is None)
+    parts = [(column.values, column.row_counts()) for column in ordered]
+    ids, counts = crossed_buckets(parts, count, key or _DEFAULT_HASH_KEY)
     fixed = all(column.counts is None for column in columns)
     widths = [size for column in columns for size in column.shape[1:]]
     shape = (sizes[0], int(np.prod(widths))) if widths else (sizes[0],)
     device = next((column.device for column in columns if str(column.device) != "cpu"), "cpu")
     return Column(ids, shape if fixed else ids.shape, None if fixed else counts, device).like(ids)
+
+
+def crossed_buckets(
+    features: Sequence[tuple[Values, Ints]], count: int, key: int
+) -> tuple[Ints, Ints]:
+    """The crosses' buckets and their number in each row, from the same two for each feature."""
+    from stepwell.data._features import loops
+
+    counts = (count_crosses([lengths for _, lengths in features]) > 0).astype(np.int64)
+    # Rows that some feature leaves empty start with nothing, so no step outgrows the result.
+    crosses = np.full(counts.sum(), key % 2**64, np.uint64)
+    for values, lengths in features:  # integers are taken as they are
+        words = _hashes(values) if isinstance(values, list) else values.view(np.uint64)
+        extended = np.empty((counts * lengths).sum(), np.uint64)
+        loops.extend_cross(crosses, counts, words, lengths, extended)
+        crosses, counts = extended, counts * lengths
+    return (crosses % np.uint64(count or 2**63 - 1)).view(np.int64), counts
+
+
+def count_crosses(lengths: Sequence[Ints]) -> Ints:
+    """The number of crosses in each row. Too many in all are refused."""
+    counts: NDArray[np.float64] = np.prod(lengths, 0, np.float64)
+    if not (total := counts.sum()) <= _MOST_CROSSES:
+        raise ValueError(f"This cross has {total:.3g} values, and the limit is {_MOST_CROSSES}")
+    return counts.astype(np.int64)
 
 
 def buckets(values: Values, count: int, key: NDArray[np.uint64] | None = None) -> Ints:

@@ -86,18 +86,16 @@ class Vocabulary:
         Raises:
             DataError: If a line is repeated, empty or no integer, or there are fewer than `size`.
         """
-        words: list[Any] = _lines(path, None if size is None else integer("size", size, at_least=1))
+        words: list[Any] = read_lines(
+            path, None if size is None else integer("size", size, at_least=1)
+        )
         if flag("integers", integers):
             for number, line in enumerate(words, 1):
                 if not (_INTEGER.fullmatch(line) and -(2**63) <= int(line) < 2**63):
                     raise DataError(f"Line {number} of {path} is not an int64: {line[:80]!r}")
             words = list(map(int, words))
-        elif words[0].startswith(codecs.BOM_UTF8):
-            warnings.warn(
-                f"{path} starts with a byte-order mark. As in TensorFlow, it is part of the first "
-                f"word, which {words[0][3:]!r} therefore does not match.",
-                stacklevel=2,
-            )
+        else:
+            warn_of_byte_order_mark(path, words[0])
         if len(set(words)) < len(words):
             first, second = _repeat(words)
             raise DataError(
@@ -137,7 +135,7 @@ class Vocabulary:
         return f"Vocabulary(<{len(self._ids)} words>, {rest})"
 
 
-def _lines(path: str | os.PathLike[str], size: int | None) -> list[bytes]:
+def read_lines(path: str | os.PathLike[str], size: int | None) -> list[bytes]:
     content = fs.read_bytes(path := as_text("path", path))
     if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         raise DataError(f"{path} is in UTF-16, so no word would match. Save it as UTF-8.")
@@ -153,6 +151,15 @@ def _lines(path: str | os.PathLike[str], size: int | None) -> list[bytes]:
             "size= leaves out the last ones."
         )
     return lines
+
+
+def warn_of_byte_order_mark(path: object, first_word: bytes) -> None:
+    if first_word.startswith(codecs.BOM_UTF8):
+        warnings.warn(
+            f"{path} starts with a byte-order mark. As in TensorFlow, it is part of the first "
+            f"word, which {first_word[3:]!r} therefore does not match.",
+            stacklevel=3,
+        )
 
 
 def _keys(values: Values) -> list[Any]:

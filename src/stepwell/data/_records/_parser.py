@@ -82,6 +82,19 @@ class Parser:
         error = RecordError(f"{path}: the record at offset {offset} {problem}.", path, offset)
         return batches[: record // size], earlier or error
 
+    def parse(self, payloads: Sequence[bytes]) -> Batch:
+        """One batch of records, at least one, that come from no file."""
+        sizes = np.fromiter(map(len, payloads), np.int64, len(payloads))
+        data, ends = bytearray().join([*payloads, bytes(_wire.PADDING)]), sizes.cumsum()
+        records = Records(np.frombuffer(data, np.uint8), ends - sizes, ends, ends, ends)
+        try:
+            batches = self._batches(records, len(payloads))
+        except _RefusedError as refusal:  # less its advice, which is about datasets
+            raise ValueError(
+                f"record {refusal.record} {refusal.problem.partition('. ')[0]}"
+            ) from None
+        return batches[0]
+
     def _batches(self, records: Records, size: int) -> list[Batch]:
         count, slots, plan = len(records.starts), len(self._slots), self._plan
         rows, tape = self._parse(records)

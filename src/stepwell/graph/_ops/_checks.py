@@ -5,6 +5,20 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from stepwell._compat.compiler import is_stand_in
+
+_PLAIN = (Tensor, torch.nn.Parameter)
+
+
+def is_traced(tensor: Tensor) -> bool:
+    """Whether a tensor is a tracer's stand-in, which has a shape but no values."""
+    return type(tensor) not in _PLAIN and is_stand_in(tensor)
+
+
+def is_readable(tensor: Tensor) -> bool:
+    """Whether looking at the values neither stalls an accelerator nor breaks a trace."""
+    return tensor.is_cpu and not is_traced(tensor)
+
 
 def integers(tensor: Tensor) -> list[int]:
     """A tensor of sizes or axes as a list. Early graphs give a scalar for a vector of one."""
@@ -15,7 +29,7 @@ def integers(tensor: Tensor) -> list[int]:
 def sizes_of(shape: Tensor) -> list[int]:
     """A shape's sizes, none negative: torch's `expand` would take -1 for an axis's own size."""
     sizes = integers(shape)
-    if min(sizes, default=0) < 0:
+    if any(size < 0 for size in sizes):
         raise ValueError(f"a tensor cannot have the shape {sizes}")
     return sizes
 
@@ -33,7 +47,7 @@ def check_indices(indices: Tensor, size: int) -> None:
 
     On an accelerator, looking would stall the step; TensorFlow does not look there either.
     """
-    if indices.is_cpu and indices.numel():
+    if is_readable(indices) and indices.numel():
         low, high = map(int, torch.aminmax(indices))
         if low < 0 or high >= size:
             raise IndexError(f"the index {low if low < 0 else high} is not in [0, {size})")

@@ -9,6 +9,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from stepwell.graph._ops._checks import is_readable
 from stepwell.graph._ops.table import op
 
 # TensorFlow's operands share one dtype, so torch's promotion never comes into play.
@@ -33,6 +34,7 @@ _AS_IN_TORCH: dict[str, Callable[..., Tensor]] = {
     "Digamma": torch.digamma,
     "Erf": torch.erf,
     "Erfc": torch.erfc,
+    "Erfinv": torch.erfinv,
     "Exp": torch.exp,
     "Expm1": torch.expm1,
     "Floor": torch.floor,
@@ -54,6 +56,7 @@ _AS_IN_TORCH: dict[str, Callable[..., Tensor]] = {
     "LogicalOr": torch.logical_or,
     "Mod TruncateMod": torch.fmod,
     "Mul": torch.mul,
+    "Ndtri": torch.special.ndtri,
     "Neg": torch.neg,
     "Rint Round": torch.round,
     "Rsqrt": torch.rsqrt,
@@ -109,13 +112,18 @@ def x_log_y(x: Tensor, y: Tensor) -> Tensor:
     return x * torch.where(x == 0, 1, y).log()
 
 
+@op("Xlog1py")
+def x_log1p_y(x: Tensor, y: Tensor) -> Tensor:
+    return x * torch.where(x == 0, 0, y).log1p()
+
+
 @op("Pow")
 def power(x: Tensor, y: Tensor) -> Tensor:
     if y.requires_grad:  # where the base has no logarithm, the exponent's gradient is 0, not NaN
         y = torch.where(x > 0, y, y.detach())
-    elif not (y.is_floating_point() or y.is_complex()) and y.is_cpu and (y < 0).any():
+    elif not (y.is_floating_point() or y.is_complex()) and is_readable(y) and (y < 0).any():
         raise ValueError("an integer cannot be raised to a negative power")
-    elif y.ndim == 0 and y.is_cpu and y.item() == 2:  # torch's general power is far slower
+    elif y.ndim == 0 and is_readable(y) and y.item() == 2:  # torch's general power is far slower
         return x.square()
     return x.pow(y)
 

@@ -17,8 +17,12 @@ def keep_sparse(variable: Tensor, *, apart: bool) -> None:
     setattr(variable, _MARK, apart or getattr(variable, _MARK, False))
 
 
+def wants_rows(variable: Tensor) -> bool:
+    return hasattr(variable, _MARK) and variable.requires_grad
+
+
 def rows_of(table: Tensor, indices: Tensor) -> Tensor:
-    if hasattr(table, _MARK) and table.requires_grad and torch.is_grad_enabled():
+    if wants_rows(table) and torch.is_grad_enabled():
         rows: Tensor = _Rows.apply(table, indices, getattr(table, _MARK))  # type: ignore[no-untyped-call]
         return rows
     return table.index_select(0, indices)

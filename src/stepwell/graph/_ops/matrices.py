@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -29,6 +31,13 @@ def batch_matmul(a: Tensor, b: Tensor, *, adj_x: bool = False, adj_y: bool = Fal
     if min(a.ndim, b.ndim) < 2:
         raise ValueError(f"{list(a.shape)} and {list(b.shape)} are not both shapes of matrices")
     return (a.mH if adj_x else a) @ (b.mH if adj_y else b)
+
+
+@op("BatchMatMulV3")
+def batch_matmul_as(
+    a: Tensor, b: Tensor, *, Tout: torch.dtype, adj_x: bool = False, adj_y: bool = False
+) -> Tensor:
+    return batch_matmul(a.to(Tout), b.to(Tout), adj_x=adj_x, adj_y=adj_y)
 
 
 @op("Einsum")
@@ -109,6 +118,21 @@ def from_band(band: Tensor, k: Tensor, rows: Tensor, columns: Tensor, padding: T
     sizes = [own if own >= 0 else each for own, each in zip(given, least, strict=True)]
     sizes = [max(least)] * 2 if max(given) < 0 else sizes
     return set_band(padding.expand(*band.shape[:-axes], *sizes).contiguous(), band, k)
+
+
+def _aligned(name: str, function: Callable[..., Tensor], k_at: int) -> None:
+    """The third version of an op on bands, which may put a short diagonal at either end."""
+
+    @op(name)
+    def run(*inputs: Tensor, align: str = "RIGHT_LEFT") -> Tensor:
+        if align != "LEFT_LEFT" and len(_band(inputs[k_at])[0]) > 1:
+            raise ValueError(f"several diagonals that are aligned {align} are not supported")
+        return function(*inputs)
+
+
+_aligned("MatrixDiagV3", from_band, 1)
+_aligned("MatrixDiagPartV3", band_of, 1)
+_aligned("MatrixSetDiagV3", set_band, 2)
 
 
 @op("MatrixBandPart")

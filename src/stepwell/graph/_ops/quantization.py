@@ -7,6 +7,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from stepwell.graph._ops._checks import is_readable
 from stepwell.graph._ops.table import op
 
 Rounding = Literal["HALF_TO_EVEN", "HALF_UP"]
@@ -50,7 +51,7 @@ def quantize_and_dequantize(
         return x
     with torch.no_grad():
         low, high = (low.to(x), high.to(x)) if range_given else x.aminmax()
-        if low.is_cpu and low > high:
+        if is_readable(low) and low > high:
             raise ValueError(f"the range from {low.item()} to {high.item()} is empty")
         half = 2 ** (num_bits - 1)
         signed, unsigned = x.new_tensor([[narrow_range - half, half - 1], [0, 2 * half - 1]])
@@ -139,3 +140,28 @@ def _nudged(low: Tensor, high: Tensor, bits: int, narrow: bool) -> tuple[Tensor,
     zero = (first - low / spacing).clamp(first, last)
     zero = zero.floor() + (zero.frac() >= 0.5)
     return (first - zero) * spacing, (last - zero) * spacing, spacing
+
+
+@op("Dequantize")
+def dequantize(
+    x: Tensor,
+    low: Tensor,
+    high: Tensor,
+    *,
+    mode: Literal["MIN_COMBINED", "MIN_FIRST", "SCALED"] = "MIN_COMBINED",
+    narrow_range: bool = False,
+    axis: int = -1,
+    dtype: torch.dtype = torch.float32,
+) -> Tensor:
+    """Quantised integers as the numbers that they stand for, in one range or one for each slice."""
+    first, last = torch.iinfo(x.dtype).min, torch.iinfo(x.dtype).max
+    shape = () if axis == -1 else (-1, *(1,) * (x.ndim - axis - 1))
+    levels, low, high = x.to(low.dtype), low.reshape(shape), high.reshape(shape)
+    if mode == "SCALED":
+        step = (high / last).maximum(low / (first + narrow_range)) if first else high / last
+        return (levels * step).to(dtype)
+    step = (high - low) / (last - first)
+    if mode == "MIN_FIRST":  # which makes zero one of the levels
+        ratio = low / step
+        low = torch.where(step == 0, low, (ratio.abs() + 0.5).floor() * ratio.sign() * step)
+    return ((levels - first) * step + low).to(dtype)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from stepwell.graph._ops._checks import axis_of, extreme, integers
+from stepwell.graph._ops._checks import axis_of, extreme, integers, is_readable
 from stepwell.graph._ops.table import op
 
 _Reduce = Callable[[Tensor, list[int], bool], Tensor]
@@ -64,7 +64,7 @@ def _outermost(x: Tensor, axes: list[int], keep: bool, pick: _Reduce, start: flo
         return total(x, axes, keep) + value
     if not x.is_floating_point():
         return pick(x, axes, keep)
-    if x.is_cpu and not (found := pick(x, axes, keep)).isnan().any():
+    if is_readable(x) and not (found := pick(x, axes, keep)).isnan().any():
         return found
     return pick(x.masked_fill(x.isnan(), start), axes, keep)
 

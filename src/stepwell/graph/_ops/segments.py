@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from stepwell.graph._ops._checks import check_indices, extreme
+from stepwell.graph._ops._checks import check_indices, extreme, is_readable
 from stepwell.graph._ops.table import op
 
 _REDUCTIONS = {"Sum": "sum", "Mean": "mean", "Prod": "prod", "Max": "amax", "Min": "amin"}
@@ -63,7 +63,7 @@ def _unsorted(name: str, how: str) -> None:
         if ids.shape != x.shape[: ids.ndim]:
             raise ValueError(f"the shape {list(x.shape)} does not start with {list(ids.shape)}")
         size, rows = int(count), x.reshape(ids.numel(), *x.shape[ids.ndim :])
-        check_indices(ids[ids >= 0] if ids.is_cpu else ids, size)
+        check_indices(ids[ids >= 0] if is_readable(ids) else ids, size)
         empty = 1 if how == "prod" else extreme(x.dtype, highest=how == "amin")
         # Rows with a negative id go to one more segment, which is dropped.
         ids = ids.masked_fill(ids < 0, size).reshape(-1)

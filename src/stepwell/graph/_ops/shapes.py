@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from typing import Literal
 
 import torch
@@ -30,7 +31,7 @@ def shapes_of(*tensors: Tensor, out_type: torch.dtype = torch.int32) -> tuple[Te
 
 @op("Size")
 def size_of(x: Tensor, *, out_type: torch.dtype = torch.int32) -> Tensor:
-    return _sizes(x.numel(), out_type)
+    return _sizes(math.prod(x.shape), out_type)
 
 
 @op("Rank")

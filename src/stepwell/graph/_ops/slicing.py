@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from stepwell.graph._ops._checks import integers
+from stepwell.graph._ops._checks import integers, is_traced
 from stepwell.graph._ops.table import op
 
 
@@ -48,7 +48,8 @@ def strided_slice(
     shrink_axis_mask: int = 0,
 ) -> Tensor:
     masks = begin_mask, end_mask, ellipsis_mask, new_axis_mask, shrink_axis_mask
-    key, flipped = _cut(x.shape, _entries(begin, end, strides), *masks)
+    cut = _cut.__wrapped__ if is_traced(x) else _cut  # a tracer's sizes cannot be hashed
+    key, flipped = cut(x.shape, _entries(begin, end, strides), *masks)
     return x[key].flip(flipped) if flipped else x[key]
 
 
@@ -132,10 +133,10 @@ def _cut(
             axis += 1
         else:
             bounds = None if begin_mask >> i & 1 else start, None if end_mask >> i & 1 else stop
-            taken = range(shape[axis])[slice(*bounds, step)]
-            if step < 0:
-                taken = taken[::-1]
+            key.append(slice(*bounds, step))
+            if step <= 0:
+                taken = range(shape[axis])[slice(*bounds, step)][::-1]
+                key[-1] = slice(taken.start, taken.stop, taken.step) if taken else slice(0)
                 flipped.append(made)
-            key.append(slice(taken.start, taken.stop, taken.step) if taken else slice(0))
             axis, made = axis + 1, made + 1
     return _Cut(tuple(key), tuple(flipped))

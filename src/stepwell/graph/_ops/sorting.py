@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from stepwell._devices import widened
-from stepwell.graph._ops._checks import check_indices, extreme, flat_indices, sizes_of
+from stepwell.graph._ops._checks import check_indices, extreme, flat_indices, is_readable, sizes_of
 from stepwell.graph._ops.table import op
 
 _SET_OPERATIONS: dict[str, Callable[[set[int], set[int]], set[int]]] = {
@@ -28,7 +28,7 @@ def top_k(x: Tensor, *, k: int) -> tuple[Tensor, Tensor]:
         raise ValueError(f"there are no {k} largest among {x.shape[-1]}")
     # Of equal values the earlier comes first, which torch.topk does not promise.
     values, indices = x.topk(min(k + 1, x.shape[-1]))
-    if not x.is_cpu or (values[..., 1:] == values[..., :-1]).any():
+    if not is_readable(x) or (values[..., 1:] == values[..., :-1]).any():
         values, indices = x.sort(stable=True, descending=True)
     return values[..., :k], indices[..., :k].int()
 

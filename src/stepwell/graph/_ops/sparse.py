@@ -8,7 +8,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from stepwell.graph._ops._checks import axis_of, check_indices, flat_indices, integers
+from stepwell.graph._ops._checks import axis_of, check_indices, flat_indices, integers, is_readable
 from stepwell.graph._ops.indexing import gather_nd, put_rows, scatter_add, scatter_nd
 from stepwell.graph._ops.table import op
 
@@ -24,7 +24,7 @@ def to_dense(
 ) -> Tensor:
     sizes = integers(shape)
     positions = flat_indices(indices if indices.ndim == 2 else indices.reshape(-1, 1), sizes)
-    if validate_indices and positions.is_cpu and (positions[1:] <= positions[:-1]).any():
+    if validate_indices and is_readable(positions) and (positions[1:] <= positions[:-1]).any():
         raise ValueError("the indices are repeated or out of order")
     blank = default.expand(math.prod(sizes))
     return put_rows(blank, positions, values.expand(len(positions))).view(sizes)

@@ -20,6 +20,7 @@ class Op(NamedTuple):
     function: Callable[..., Any]
     random: bool
     check: Callable[[Node], str | None] | None = None
+    is_users: bool = False
 
 
 class Unsupported(Exception):
@@ -27,6 +28,9 @@ class Unsupported(Exception):
 
 
 _OPS: dict[str, Op] = {}
+# What makes an op's function, which takes tensors, into one that takes strings.
+ON_STRINGS: dict[str, Callable[[Callable[..., Any]], Callable[..., Any]]] = {}
+_VALUE_TYPES = ("T", "Tparams", "Tvalues", "dtype")  # the attributes that can name strings
 
 
 def register_op(*names: str, random: bool = False) -> Callable[[_F], _F]:
@@ -35,11 +39,12 @@ def register_op(*names: str, random: bool = False) -> Callable[[_F], _F]:
     Its positional parameters get the node's inputs, and its keyword-only ones the attributes of
     the same names; one annotated with `Literal` allows only those values. It returns a tensor, or
     a tuple of them, and changes no input. Unless `random`, a call on constants is made only once.
+    Strings come and go as NumPy arrays of `bytes` objects.
     """
     if not names or not all(isinstance(name, str) for name in names):
         raise TypeError(f"register_op takes the names of ops, as in @register_op('Erf'): {names!r}")
     _load_families()  # first, so that they do not replace this one
-    return _entering(names, flag("random", random), None)
+    return _entering(names, flag("random", random), None, is_users=True)
 
 
 def op(
@@ -52,10 +57,14 @@ def op(
 
 
 def _entering(
-    names: tuple[str, ...], random: bool, check: Callable[[Node], str | None] | None
+    names: tuple[str, ...],
+    random: bool,
+    check: Callable[[Node], str | None] | None,
+    *,
+    is_users: bool = False,
 ) -> Callable[[_F], _F]:
     def register(function: _F) -> _F:
-        _OPS.update(dict.fromkeys(names, Op(function, random, check)))
+        _OPS.update(dict.fromkeys(names, Op(function, random, check, is_users)))
         return function
 
     return register
@@ -80,9 +89,14 @@ def bind(node: Node) -> Op:
             raise Unsupported(f"{node.op} without the attribute {name}")
     if found.check and (complaint := found.check(node)):
         raise Unsupported(f"{node.op} with {complaint}")
-    if not keywords:
-        return found
-    return found._replace(function=functools.partial(found.function, **keywords))
+    function = functools.partial(found.function, **keywords) if keywords else found.function
+    if (
+        node.op in ON_STRINGS
+        and not found.is_users
+        and any(node.get(name) == "string" for name in _VALUE_TYPES)
+    ):
+        function = ON_STRINGS[node.op](function)
+    return found._replace(function=function)
 
 
 @functools.cache
