@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import stepwell as sw
 from stepwell import v1
-from tests.graph import recorded_training
+from tests.graph import recorded_models, recorded_training
 from tests.porting import cases
 
 # (page, words in the block): why it cannot run here
@@ -265,6 +265,19 @@ def old_trainings():
     for name, folder in (("mlp", "old_tf1_folder"), ("two_losses", "old_tf1_gan")):
         shutil.copytree(recorded_training.prefix(name).parent, folder)
     return usual(nn.Linear(3, 3), (3,))
+
+
+@before("estimators.md")
+def an_estimators_folder():
+    shutil.copytree(recorded_models.estimator("1/combined"), "old_estimator")
+    shutil.copy("old_estimator/records", "train.tfrecord")
+    return usual()
+
+
+@before("saved-models.md")
+def a_keras_model():
+    shutil.copytree(recorded_models.saved_model("2.15/tuned"), "saved_model")
+    return usual()
 
 
 @before("graphs.md")

@@ -2,21 +2,26 @@
 
 import contextlib
 
+import numpy as np
 import pytest
 import torch
 
 from stepwell.graph._devices import on_device, placed
-from stepwell.graph._files import read_meta_graph
+from stepwell.graph._files import locate, read_meta_graph
 from stepwell.graph._inputs import resolve
 from stepwell.graph._ops import table
+from stepwell.graph._ports import first_port
 from stepwell.graph._roles import Roles
 from stepwell.graph._subgraph import Subgraph
 from tests.docs.graph_ops import families
 from tests.graph import recorded_graphs
+from tests.graph.recorded_models import ESTIMATORS, SAVED_MODELS, estimator, saved_model
 from tests.graph.recorded_ops import CASES, described, inputs_of, node_of, unpacked
 from tests.test_torch_defaults import default_dtype
 
-WITH_STATE = set().union(*(families()[each] for each in ("checks", "tensor_arrays", "variables")))
+WITH_STATE = set().union(
+    *(families()[each] for each in ("checks", "tables", "tensor_arrays", "variables"))
+)
 NEVER_WAIT = """
     Add ArgMax BatchMatMulV2 BroadcastTo Cast Concat ConcatV2 ExpandDims Fill Gather GatherNd
     GatherV2 MatMul Max Maximum Mean MirrorPad OneHot Pack Pad Pow Prod Rank Reshape ReverseSequence
@@ -44,7 +49,9 @@ def noted(case):
 def assert_matches(actual, packed, case):
     expected = unpacked(packed)
     assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
-    if case.get("values", True):
+    if isinstance(expected, np.ndarray):
+        assert actual.tolist() == expected.tolist()
+    elif case.get("values", True):
         tolerance = case.get("tolerance", TOLERANCES.get(expected.dtype.to_real(), 0))
         torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance, equal_nan=True)
 
@@ -64,6 +71,8 @@ def check_gradients(case, inputs, results):
 
 def with_gaps(x):
     """The same values in another layout, as a slice of a transposed tensor has."""
+    if isinstance(x, np.ndarray):
+        return x.copy("F")
     backwards = list(reversed(range(x.ndim)))
     return torch.stack([x.permute(backwards)] * 2, -1)[..., 0].permute(backwards)
 
@@ -83,7 +92,8 @@ def check(case, *, stripped=False, differentiated=False):
         assert_matches(results[int(port)], expected, case)
     if differentiated:
         check_gradients(case, inputs, results)
-    torch.testing.assert_close(inputs, inputs_of(case), rtol=0, atol=0, equal_nan=True)
+    for given, packed in zip(inputs, case["inputs"], strict=True):
+        assert_matches(given, packed, {"tolerance": 0})
 
 
 @pytest.mark.parametrize("op", sorted(CASES))
@@ -102,7 +112,7 @@ def test_results_do_not_follow_torchs_defaults():
             results = call(node, inputs)
         for port, expected in case["outputs"].items():
             result = results[int(port)]
-            assert result.is_cpu, described(case)
+            assert isinstance(result, np.ndarray) or result.is_cpu, described(case)
             assert result.dtype == unpacked(expected).dtype, described(case)
 
 
@@ -131,9 +141,31 @@ def test_every_op_has_a_recorded_answer(tmp_path):
         subgraph = Subgraph(roles, outputs, inputs)
         subgraph.add_updates()
         answered |= WITH_STATE.intersection(node.op for node in subgraph.nodes.values())
+    for folder in [*map(estimator, ESTIMATORS[-4:]), *map(saved_model, SAVED_MODELS[-2:])]:
+        roles = Roles(read_meta_graph(locate(folder)[0]))
+        answered |= WITH_STATE.intersection(node.op for node in roles.graph)
     ours = {op for ops in families().values() for op in ops}
     assert len(ours) > 300
     assert ours - answered == set()
+
+
+def test_an_ops_outputs_are_found_by_name_where_a_file_does_not_describe_it():
+    for op, cases in CASES.items():
+        for case in (case for case in cases if "outputs" in case):
+            node, count = node_of(case).proto, len(case["outputs"])
+            ports = [first_port(node, name, {}) for name in case.get("names", ())]
+            assert ports == sorted(ports), op
+            if len(ports) == count and "Parse" not in op:
+                assert ports == list(range(count)), op
+            if count > 1 and first_port(node, "no such output", {}) is not None:
+                assert op in (
+                    "ConcatOffset",
+                    "DynamicPartition",
+                    "ShapeN",
+                    "Split",
+                    "SplitV",
+                    "Unpack",
+                )
 
 
 def test_two_families_cannot_enter_one_op():

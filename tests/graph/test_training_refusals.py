@@ -12,7 +12,8 @@ from stepwell.graph._run import Run
 from stepwell.graph._training import recover
 from tests.graph.recorded_training import answer, assert_follows, inputs, load, train
 
-NEED_A_VALUE = {
+NEVER_RECOVERED = {
+    "crossed": "is given another variable's gradient",  # and so would move no weight
     "rate_fed": "learning rate was fed at each step, through 'rate'. Pass lr=.",
     "rate_fed_and_decayed": "through 'rate'. Pass lr=.",
     "rate_random": "depends on random_uniform/RandomUniform",
@@ -28,7 +29,6 @@ WOULD_DIFFER = {
     "change_axes": "the gradient of w is altered in an unknown way",
     "change_foreign_norm": "not their own global norm",
     "accumulated": "is not computed, but is Variable",
-    "crossed": "is given another variable's gradient",
     "seeded": "'gradients/grad_ys_0' (grad_ys), not from ones",
     "override": "Sign (Sign) had a custom gradient (Identity)",
     "custom": "had a custom gradient (CustomGradient",
@@ -45,7 +45,7 @@ WOULD_DIFFER = {
 }
 
 
-@pytest.mark.parametrize(("name", "words"), [*NEED_A_VALUE.items(), *WOULD_DIFFER.items()])
+@pytest.mark.parametrize(("name", "words"), [*NEVER_RECOVERED.items(), *WOULD_DIFFER.items()])
 def test_the_cause_is_named(name, words):
     run = load(name)
     with pytest.raises(GraphError) as refusal:
@@ -54,7 +54,7 @@ def test_the_cause_is_named(name, words):
     (facts,) = recover.describe(run._imported)
     assert words in facts["problems"][0]
     assert run.losses == ["Mean"]
-    if name in NEED_A_VALUE:
+    if name in NEVER_RECOVERED:
         with pytest.raises(GraphError):
             run.optimizer(strict=False)
     else:

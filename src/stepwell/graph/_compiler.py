@@ -6,6 +6,7 @@ under which it exists. A variable is a local that writes rebind, so no tensor ch
 
 from __future__ import annotations
 
+import copy
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -16,11 +17,13 @@ from torch import Tensor
 
 from stepwell.errors import GraphError
 from stepwell.graph._attributes import bytes_of
+from stepwell.graph._custom_gradients import COPIES, copying, has_own_gradient
 from stepwell.graph._memory import Budget, TooLargeError
 from stepwell.graph._nodes import Node, Ref
-from stepwell.graph._ops.table import bind
+from stepwell.graph._ops.table import Op, bind
 from stepwell.graph._order import ExecutionOrder, WhileLoop
-from stepwell.graph._roles import ENTERS, READS, SWITCHES, VARIABLES
+from stepwell.graph._ports import ONLY_PORT
+from stepwell.graph._roles import ENTERS, READS, SWITCHES, TABLES, VARIABLES
 from stepwell.graph._source import Guard, Statement, listed, test
 from stepwell.graph._subgraph import ALIASES, EXITS, MERGES, NEXTS, Subgraph
 
@@ -37,10 +40,15 @@ class _Value(NamedTuple):
 
 
 class Compiler:
-    """The function takes the fed values and `variables`, and returns the outputs and `written`."""
+    """The function takes the fed values and `variables`, and returns the outputs and `written`.
 
-    def __init__(self, subgraph: Subgraph, outputs: Sequence[Ref]) -> None:
-        self._subgraph, self._roles = subgraph, subgraph.roles
+    Tables count as variables. `plan` makes the graph of a custom gradient callable.
+    """
+
+    def __init__(
+        self, subgraph: Subgraph, outputs: Sequence[Ref], plan: Callable[[bytes], Any]
+    ) -> None:
+        self._subgraph, self._roles, self._plan = subgraph, subgraph.roles, plan
         self._numbers = itertools.count()
         self._budget = Budget()
         self.functions: dict[str, tuple[str, Callable[..., Any]]] = {}  # each with its op's name
@@ -68,7 +76,16 @@ class Compiler:
         end = Statement([f"return {listed(results)}, {listed(self.written)}"], reads=results)
         self.function = Statement(["def run(fed, variables):"], block=[start, *self._block, end])
         used = self.function.all_reads()
+        self._folded = self.constants
         self.constants = {name: value for name, value in self.constants.items() if name in used}
+
+    def always_runs(self, name: str) -> bool:
+        """Whether a node is in no branch but those that constants have chosen."""
+        return self._guards.get(name) == Guard()
+
+    def value_of(self, ref: Ref) -> Any:
+        """A tensor's value if it is a constant, and otherwise None."""
+        return self._folded.get(self._values[ref].name) if ref in self._values else None
 
     def _refuse_large_constants(self) -> None:
         sizes = {
@@ -107,6 +124,8 @@ class Compiler:
             self._give(node, dict.fromkeys(self._ports[node.name], "None"), guard)
         elif node.op in SWITCHES:
             self._switch(node, inputs, guard)
+        elif self._replaces_gradient(node):
+            self._call(node, Op(copying(node, self._plan), random=True), names, guard)
         elif node.op in ALIASES:
             self._give(node, dict(enumerate(names)), guard)
         elif node.op in READS:
@@ -115,16 +134,20 @@ class Compiler:
             if not hasattr(value := node.get("value"), "shape"):
                 raise GraphError(f"{node!r} has no value")
             self._give(node, {0: self._constant(node, value)}, guard)
-        elif node.op in VARIABLES:
+        elif node.op in VARIABLES or node.op in TABLES:
             self.variables[local := self._name("s")] = node.name
             self._give(node, {0: local}, guard)
         elif node.name in self._roles.targets and names[0] in self.variables:
             self._write(node, names, guard)
         else:
-            self._call(node, names, guard)
+            self._call(node, bind(node), names, guard)
 
-    def _call(self, node: Node, names: list[str], guard: Guard) -> None:
-        op = bind(node)
+    def _replaces_gradient(self, node: Node) -> bool:
+        """In a graph with an optimizer, it is for `Run.optimizer` to refuse a custom gradient."""
+        is_ours = node.op in COPIES and not self._roles.has_optimizer
+        return is_ours and has_own_gradient(self._roles.graph, node)
+
+    def _call(self, node: Node, op: Op, names: list[str], guard: Guard) -> None:
         ports = sorted(self._ports[node.name])
         if not op.random and all(name in self.constants for name in names):
             inputs = [self.constants[name] for name in names]
@@ -242,8 +265,8 @@ class Compiler:
             self._block.append(Statement([f"if not ({test(guard)}): absent()"], node))
         held = self.constants.get(name)
         # The caller may change an output in place.
-        copy = ".clone()" if name in self.variables or isinstance(held, Tensor) else ""
-        self._block.append(Statement([f"{result} = {name}{copy}"], node, reads=[name]))
+        value = f"copied({name})" if name in self.variables or held is not None else name
+        self._block.append(Statement([f"{result} = {value}"], node, reads=[name]))
         return result
 
     def _inputs(self, node: Node) -> tuple[list[_Value], Guard]:
@@ -267,9 +290,9 @@ class Compiler:
         """A name for the present value, which later writes leave alone."""
         if name not in self.variables or self.variables[name] not in self._changing:
             return name
-        copy = self._name("v")
-        self._block.append(Statement([f"{copy} = {name}"], makes=[copy]))
-        return copy
+        snapshot = self._name("v")
+        self._block.append(Statement([f"{snapshot} = {name}"], makes=[snapshot]))
+        return snapshot
 
     def _constant(self, node: Node, value: Any) -> str:
         self._budget.spend(value, node)
@@ -295,6 +318,10 @@ def _folded(function: Callable[..., Any], inputs: list[Any], ports: list[int]) -
 
 def _ports(result: Any, ports: Sequence[int]) -> list[Any]:
     results = result if isinstance(result, tuple | list) else (result,)
+    if ONLY_PORT in ports:
+        if len(results) != 1:
+            raise ValueError("it has several outputs, and the file does not say which is which")
+        return [results[0]] * len(ports)
     if ports and ports[-1] >= len(results):
         raise ValueError(f"it has no output {ports[-1]}")
     return [results[port] for port in ports]
@@ -306,8 +333,13 @@ def _kept(old: Tensor, new: Tensor) -> Tensor:
     return new + (old - old.detach()) if old.requires_grad else new
 
 
+def _copied(value: Any) -> Any:
+    return value.clone() if isinstance(value, Tensor) else copy.copy(value)
+
+
 def _absent() -> None:
     raise ValueError("it is in a branch of a cond that was not taken")
 
 
-HELPERS = {"ports": _ports, "kept": _kept, "absent": _absent}  # what the statements call
+# What the statements call.
+HELPERS = {"ports": _ports, "kept": _kept, "copied": _copied, "absent": _absent}

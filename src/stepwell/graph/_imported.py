@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable
 from typing import Any
 
@@ -11,9 +12,12 @@ from torch import Tensor
 from stepwell.checkpoint._tensorflow import TensorFlowReader
 from stepwell.errors import GraphError
 from stepwell.graph._nodes import Ref
+from stepwell.graph._pipeline import Pipeline, pipeline_of
+from stepwell.graph._program import Program
 from stepwell.graph._restoring import Restorer
 from stepwell.graph._roles import Roles
 from stepwell.graph._subgraph import Subgraph
+from stepwell.graph._tables import Tables
 from stepwell.graph._variables import Variables
 
 
@@ -24,6 +28,7 @@ class ImportedGraph:
         self.meta, self.reader = meta, reader
         self.roles = Roles(meta)
         self.graph = self.roles.graph
+        self.tables = Tables(self.roles)
         self.restorer = Restorer(self.roles, meta, reader)
         with torch.inference_mode(False):
             self.variables = Variables(self.roles, self.restorer)
@@ -37,10 +42,26 @@ class ImportedGraph:
         return self.variables.tensors[name]
 
     def value(self, name: str) -> Any:
-        """The present value of any variable. A slot has no live tensor, and gives the saved one."""
+        """The present value of any variable or table. A slot gives the saved one."""
+        if name in self.roles.tables:
+            return self.tables.filled(
+                name, self.reader, functools.partial(self._evaluate, self.roles)
+            )
         if name in self.variables.tensors:
             return self.variables.tensors[name]
         return self.restorer.value(name)
+
+    @functools.cached_property
+    def pipeline(self) -> Pipeline | str:
+        """The way from named features into the graph, or a sentence on why there is none."""
+        try:
+            return pipeline_of(self.roles, self._evaluate)
+        except GraphError as error:
+            return str(error)
+
+    def _evaluate(self, roles: Roles, ref: Ref) -> Any:
+        program = Program(Subgraph(roles, [ref], ()), [ref])
+        return program([], list(map(self.value, program.variables)))[0][0]
 
     def unsupported(self, refs: Iterable[Ref]) -> list[str]:
         """The ops that these tensors need, and that cannot be run."""

@@ -13,6 +13,8 @@ from torch import Tensor
 from stepwell.errors import GraphError
 from stepwell.graph._attributes import Shape
 from stepwell.graph._nodes import Graph, Ref
+from stepwell.graph._ops._arrays import Strings, as_bytes, strings
+from stepwell.graph._ops._checks import is_traced
 from stepwell.graph._subgraph import ALIASES, PLACEHOLDERS
 
 _GRAPHS_WITH_SCALAR_SHAPES = 22  # before this version, a placeholder's shape [] meant any shape
@@ -47,12 +49,16 @@ def describe(graph: Graph, ref: Ref) -> Input:
     is_old = graph.proto.versions.producer < _GRAPHS_WITH_SCALAR_SHAPES
     if not isinstance(shape, tuple) or (node.op == "Placeholder" and is_old and not shape):
         shape = None
+        if node.op in _DECLARED and isinstance(inferred := node.get("_output_shapes"), tuple):
+            shape = next((each for each in inferred if isinstance(each, tuple)), None)
     dtype = node.get("dtype", node.get("DstT"))
     if node.op in _KEEP_THEIR_TYPE:
         dtype = node.get("T", dtype)
     dtype = node.get("component_types", node.get("output_types", dtype))
     if isinstance(dtype, tuple):
         dtype = dtype[ref.port] if ref.port < len(dtype) else None
+    if node.op == "DeserializeSparse" and ref.port != 1:  # its indices and its shape
+        dtype = torch.int64
     if not isinstance(dtype, torch.dtype | str) or node.op.startswith("TensorArray"):
         dtype = None
     return Input(str(ref), dtype, shape, node.op == "PlaceholderWithDefault")
@@ -60,8 +66,8 @@ def describe(graph: Graph, ref: Ref) -> Input:
 
 def prepared(value: Any, wanted: Input, device: torch.device, floats: torch.dtype) -> Any:
     """`value` as the graph takes it."""
-    if wanted.dtype == "string":
-        value = np.asarray(value, object)
+    if wanted.dtype == "string" or (wanted.dtype is None and _holds_text(value)):
+        value = _strings(value, wanted.name)
     else:
         dtype = wanted.dtype if isinstance(wanted.dtype, torch.dtype) else None
         if not isinstance(value, Tensor):
@@ -70,7 +76,11 @@ def prepared(value: Any, wanted: Input, device: torch.device, floats: torch.dtyp
             dtype = floats
         if dtype is not None and value.dtype != dtype:
             is_whole = not (dtype.is_floating_point or dtype.is_complex)
-            if is_whole and not torch.equal(value.to(dtype).to(value.dtype), value):
+            if (
+                is_whole
+                and not is_traced(value)
+                and not torch.equal(value.to(dtype).to(value.dtype), value)
+            ):
                 raise ValueError(f"The input {wanted.name!r} has values that are not {dtype}")
         value = value.to(device, dtype)
     if not fits(value.shape, wanted.shape):
@@ -78,11 +88,32 @@ def prepared(value: Any, wanted: Input, device: torch.device, floats: torch.dtyp
     return value
 
 
+def _holds_text(value: Any) -> bool:
+    while isinstance(value, list | tuple) and value:
+        value = value[0]
+    is_array = isinstance(value, np.ndarray) and value.dtype.kind in "OSU"
+    return is_array or isinstance(value, str | bytes)
+
+
+def _strings(value: Any, name: str) -> Strings:
+    array = np.asarray(value.cpu() if isinstance(value, Tensor) else value, object)
+    items = array.reshape(-1).tolist()
+    if set(map(type, items)) <= {bytes}:
+        return array
+    if wrong := [each for each in items if not isinstance(each, str | bytes)]:
+        raise TypeError(
+            f"The input {name!r} must be strings, in rows of one length, got {wrong[0]!r:.80}"
+        )
+    return strings((as_bytes(x) if isinstance(x, str) else bytes(x) for x in items), array.shape)
+
+
 def _tensor(value: Any, name: str, *, keeps_doubles: bool) -> Tensor:
     try:
         tensor = torch.from_numpy(np.array(value))
     except (TypeError, ValueError):
-        raise TypeError(f"The input {name!r} must be a tensor or numbers, got {value!r}") from None
+        raise TypeError(
+            f"The input {name!r} must be a tensor or numbers, got {value!r:.80}"
+        ) from None
     return tensor.float() if tensor.dtype == torch.float64 and not keeps_doubles else tensor
 
 

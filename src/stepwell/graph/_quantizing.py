@@ -56,6 +56,7 @@ def _quantized_run(run: Run, bits: int) -> Run:
     meta.CopyFrom(imported_graph(run).meta)
     meta.graph_def.CopyFrom(quantized_graph(meta.graph_def, bits))
     quantized = Run(meta, imported_graph(run).reader)
+    imported_graph(quantized).tables.assets = imported_graph(run).tables.assets
     for name, tensor in run.variables.items():
         quantized.variables[name].copy_(tensor)
     return quantized

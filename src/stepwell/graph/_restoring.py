@@ -14,7 +14,7 @@ from stepwell.checkpoint._tensorflow import TensorFlowReader
 from stepwell.errors import GraphError
 from stepwell.graph._inputs import fits
 from stepwell.graph._memory import Budget
-from stepwell.graph._nodes import Node, Ref
+from stepwell.graph._nodes import Graph, Node, Ref
 from stepwell.graph._program import Program
 from stepwell.graph._roles import IDENTITIES, Roles
 from stepwell.graph._subgraph import Subgraph
@@ -54,15 +54,15 @@ class Restorer:
         if self._reader is None or name not in self.entries:
             return None
         key, part = self.entries[name]
-        if part:
+        if not part:
+            value = self._reader.read(key)
+        elif (value := self._reader.read_slice(key, part)) is None:
             if self._whole is None or self._whole[0] != key:
                 self._whole = key, self._reader.read(key)
             value = self._whole[1]
             if len(part) != np.ndim(value):
                 raise GraphError(f"{name!r} is no part of {key!r} in {self._reader.path}")
             value = value[part].clone() if isinstance(value, torch.Tensor) else value[part]
-        else:
-            value = self._reader.read(key)
         return self._checked(name, value, self._reader.path)
 
     def value(self, name: str) -> Any:
@@ -134,23 +134,27 @@ class Restorer:
         return next((each for each in entries if each and each.key in self._reader.shapes), None)
 
     def _restored(self, write: Node) -> CheckpointSlice | None:
-        graph, ref = self._roles.graph, write.inputs[-1]
-        for _ in range(3):  # resource variables and reshaping savers put a node or two between
-            if graph[ref].op in IDENTITIES and graph[ref].inputs:
-                ref = graph[ref].inputs[0]
-        if graph[ref].op not in _RESTORES:
-            return None
-        try:
-            key, *rest = (
-                graph[each].get("value").reshape(-1)[ref.port].decode()
-                for each in graph[ref].inputs[1:3]
-            )
-            # As in "10 4 0,5:-": the whole shape, then a start and a length or "-" for each axis.
-            axes = rest[0].split()[-1].split(":") if any(rest) else []
-            spans = [(0, math.inf) if a == "-" else tuple(map(int, a.split(","))) for a in axes]
-            return CheckpointSlice(key, _part(spans))
-        except (AttributeError, IndexError, ValueError):  # the names are not plain constants
-            return None
+        return restored_from(self._roles.graph, write.inputs[-1])
+
+
+def restored_from(graph: Graph, ref: Ref) -> CheckpointSlice | None:
+    """The part of a checkpoint that this tensor of a saver is."""
+    for _ in range(4):  # resource variables, functions and reshaping savers put copies between
+        if graph[ref].op in IDENTITIES and graph[ref].inputs:
+            ref = graph[ref].inputs[0]
+    if graph[ref].op not in _RESTORES:
+        return None
+    try:
+        key, *rest = (
+            graph[each].get("value").reshape(-1)[ref.port].decode()
+            for each in graph[ref].inputs[1:3]
+        )
+        # As in "10 4 0,5:-": the whole shape, then a start and a length or "-" for each axis.
+        axes = rest[0].split()[-1].split(":") if any(rest) else []
+        spans = [(0, math.inf) if a == "-" else tuple(map(int, a.split(","))) for a in axes]
+        return CheckpointSlice(key, _part(spans))
+    except (AttributeError, IndexError, ValueError):  # the names are not plain constants
+        return None
 
 
 def _part(spans: Iterable[tuple[float, ...]]) -> tuple[slice, ...]:

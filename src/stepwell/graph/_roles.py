@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Container, Iterable
 from typing import Any
@@ -13,8 +14,19 @@ from stepwell.formats.protos.graph import VariableDef
 from stepwell.graph._functions import inlined
 from stepwell.graph._nodes import Graph, Node, Ref
 from stepwell.graph._ops.variables import WRITES
+from stepwell.graph._saved_objects import SavedObjects
 
 VARIABLES = frozenset({"Variable", "VariableV2", "VarHandleOp"})
+TABLES = frozenset(
+    f"{kind}{version}"
+    for kind in (
+        "HashTable",
+        "MutableHashTable",
+        "MutableHashTableOfTensors",
+        "MutableDenseHashTable",
+    )
+    for version in ("", "V2")
+)
 SWITCHES = frozenset({"Switch", "RefSwitch"})
 ENTERS = frozenset({"Enter", "RefEnter"})
 IDENTITIES = frozenset({"Identity", "RefIdentity"})
@@ -31,9 +43,12 @@ _AVERAGE = "/ExponentialMovingAverage"
 class Roles:
     """The variables' roles. `updates` are the model's writes; `training` waits for an optimizer."""
 
-    def __init__(self, meta: Any) -> None:
-        self.meta = meta
-        self.graph = graph = Graph(*inlined(meta))
+    def __init__(self, meta: Any, in_training: bool = False) -> None:
+        self.meta, self._in_training = meta, in_training
+        self._objects = objects = SavedObjects(meta)
+        self.is_object_based = bool(objects.objects)  # as TensorFlow 2's SavedModels are
+        self.graph = graph = Graph(*inlined(meta, objects, training=in_training))
+        self.tables = {node.name for node in graph if node.op in TABLES}
         self.variables = {node.name: node for node in graph if node.op in VARIABLES}
         self.definitions = {
             Ref.parse(each.variable_name).node: each
@@ -48,12 +63,13 @@ class Roles:
         applies = [node for node in graph if _APPLY.match(node.op) and node.inputs]
         from_gradients = self.downstream(filter(_GRADIENT.search, graph.nodes), controls=False)
         by_hand = [name for name in self.targets if name in from_gradients]
-        self.slots = self._slots(applies)
+        self.slots = self._slots(applies) | (objects.slots() & self.variables.keys())
         self.trainable = self._trainable(applies, {self.targets[name] for name in by_hand})
         self.slots |= {self.targets[name] for name in by_hand}
         self.slots -= self.trainable
 
         optimizers = {node.name for node in applies}.union(by_hand)
+        self.has_optimizer = bool(optimizers) and not self.is_object_based
         after = self.downstream(optimizers)
         self.steps = self._steps(after)
         theirs = optimizers | {
@@ -76,7 +92,12 @@ class Roles:
         return self  # it never changes
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Roles, (self.meta,)
+        return Roles, (self.meta, self._in_training)
+
+    @functools.cached_property
+    def for_training(self) -> Roles | None:
+        """The same graph with a SavedModel's functions for training, if it has any."""
+        return Roles(self.meta, True) if self._objects.training_functions else None
 
     def variable_of(self, ref: Ref, through: Container[str] = IDENTITIES) -> str | None:
         """The variable that this tensor is a reference to."""
@@ -116,7 +137,9 @@ class Roles:
 
     def _trainable(self, applies: list[Node], by_hand: set[str]) -> set[str]:
         updated = {name for node in applies if (name := self.variable_of(node.inputs[0]))}
-        if self.definitions or self.collection("variables"):
+        if self.is_object_based:
+            names = self._objects.trainable()
+        elif self.definitions or self.collection("variables"):
             names = updated.union(self.collection("trainable_variables"))
         elif updated or by_hand:  # a bare GraphDef has no collections
             owners = tuple(f"/{name}" for name in by_hand)  # a slot is named after its weight

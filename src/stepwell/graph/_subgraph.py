@@ -6,7 +6,7 @@ from collections.abc import Collection, Container, Iterable
 
 from stepwell.graph._nodes import Node, Ref
 from stepwell.graph._ops.table import Unsupported, bind
-from stepwell.graph._roles import ENTERS, IDENTITIES, READS, SWITCHES, VARIABLES, Roles
+from stepwell.graph._roles import ENTERS, IDENTITIES, READS, SWITCHES, TABLES, VARIABLES, Roles
 
 PLACEHOLDERS = frozenset({"Placeholder", "PlaceholderV2"})
 MERGES = frozenset({"Merge", "RefMerge"})
@@ -15,7 +15,7 @@ NEXTS = frozenset({"NextIteration", "RefNextIteration"})
 ALIASES = IDENTITIES | NEXTS | {"IdentityN", "PlaceholderWithDefault", "LoopCond", "NoOp"}
 # The ops that the compiler runs itself, and so are not in the table.
 BUILT_IN = frozenset({"Const"}).union(
-    PLACEHOLDERS, VARIABLES, READS, ALIASES, SWITCHES, MERGES, ENTERS, EXITS
+    PLACEHOLDERS, VARIABLES, TABLES, READS, ALIASES, SWITCHES, MERGES, ENTERS, EXITS
 )
 
 

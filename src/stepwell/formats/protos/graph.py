@@ -3,7 +3,7 @@
 Members that are left out here survive in a parsed message as unknown fields.
 """
 
-from stepwell.formats.protos import saver, tensor
+from stepwell.formats.protos import saved_objects, saver, tensor
 from stepwell.formats.protos._schema import declare
 
 _types = declare(
@@ -85,6 +85,7 @@ _types = declare(
     message FunctionDefLibrary {
       repeated FunctionDef function = 1;
       repeated GradientDef gradient = 2;
+      repeated RegisteredGradient registered_gradients = 3;
     }
     message FunctionDef {
       OpDef signature = 1;
@@ -94,6 +95,7 @@ _types = declare(
       map<string, string> control_ret = 6;
     }
     message GradientDef { string function_name = 1; string gradient_func = 2; }
+    message RegisteredGradient { string gradient_func = 1; string registered_op_type = 2; }
 
     message VariableDef {
       string variable_name = 1;
@@ -124,7 +126,12 @@ _types = declare(
       }
     }
     message TensorInfo {
-      oneof encoding { string name = 1; }
+      message CooSparse {
+        string values_tensor_name = 1;
+        string indices_tensor_name = 2;
+        string dense_shape_tensor_name = 3;
+      }
+      oneof encoding { string name = 1; CooSparse coo_sparse = 4; }
       DataType dtype = 2;
       TensorShapeProto tensor_shape = 3;
     }
@@ -147,15 +154,19 @@ _types = declare(
       SaverDef saver_def = 3;
       map<string, CollectionDef> collection_def = 4;
       map<string, SignatureDef> signature_def = 5;
+      repeated AssetFileDef asset_file_def = 6;
+      SavedObjectGraph object_graph_def = 7;
     }
+    message AssetFileDef { TensorInfo tensor_info = 1; string filename = 2; }
     message SavedModel {
       int64 saved_model_schema_version = 1;
       repeated MetaGraphDef meta_graphs = 2;
     }
     """,
-    imports=[saver, tensor],
+    imports=[saved_objects, saver, tensor],
 )
 
+AssetFileDef = _types["AssetFileDef"]
 AttrValue = _types["AttrValue"]
 GraphDef = _types["GraphDef"]
 MetaGraphDef = _types["MetaGraphDef"]

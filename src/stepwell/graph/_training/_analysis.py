@@ -82,6 +82,7 @@ class _Analysis:
         _gradients.read_gradients(training, graph, backward, self._values)
         if not training.losses and len(backward.scopes) == 1:  # as when gradients are accumulated
             _gradients.read_losses(training, graph, backward, backward.scopes)
+        self._check_reach(training)
         training.advances = self._ops.advanced_by(name)
         self._read_settings(training)
         self._read_counts(training)
@@ -95,6 +96,17 @@ class _Analysis:
         if unsaved := [slot for slot in slots if slot not in self._imported.restorer.entries]:
             training.note(f"the checkpoint lacks {some(unsaved)}, which start as in a new run")
         return training
+
+    def _check_reach(self, training: Training) -> None:
+        """As in A3C, where each worker's gradients are applied to a network that no loss reads."""
+        needed = self._graph.ancestors((Ref.parse(n).node for n in training.losses), controls=False)
+        if training.losses and needed.keys().isdisjoint(training.variables):
+            training.refuse(
+                f"its loss {some(training.losses)} does not depend on {some(training.variables)}, "
+                "so it would move no weight. Make one of stepwell.optim's on the parameters of the "
+                "loss's own module",
+                fatal=True,
+            )
 
     def _inputs(self, training: Training, role: str) -> list[Ref]:
         refs = (source(self._graph, u.inputs[role]) for u in training.updates if role in u.inputs)

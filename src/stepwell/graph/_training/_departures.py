@@ -9,13 +9,12 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable
 
+from stepwell.graph._custom_gradients import has_own_gradient
 from stepwell.graph._functions import is_inlined
 from stepwell.graph._nodes import Graph, Node, Ref
-from stepwell.graph._patterns import is_real, match
+from stepwell.graph._patterns import is_real
 from stepwell.graph._training._backward import Backward
 from stepwell.graph._training._findings import Training, some
-
-_EXACT = "FoldFusedBatchNormGrad"  # tf.contrib.quantize's, which the op itself follows
 
 
 def _each(names: str, inputs: slice) -> dict[str, slice]:
@@ -61,19 +60,11 @@ _ONE_RESULT = ("FusedBatchNorm", "SoftmaxCross", "SparseSoftmaxCross", "Merge") 
 
 def check_custom(training: Training, graph: Graph) -> None:
     needed = graph.ancestors((Ref.parse(loss).node for loss in training.losses), controls=False)
-    if custom := [node for node in needed.values() if _has_own_gradient(graph, node)]:
+    if custom := [node for node in needed.values() if has_own_gradient(graph, node)]:
         training.refuse(
             f"{some(custom)} had a custom gradient ({custom[0].get('_gradient_op_type')}), "
             "and would get the ordinary one"
         )
-
-
-def _has_own_gradient(graph: Graph, node: Node) -> bool:
-    if node.get("_gradient_op_type", node.op) in (node.op, _EXACT):
-        return False
-    # tf.nn.swish has one only to save memory.
-    is_wrapper = node.op in ("Identity", "IdentityN") and node.inputs
-    return not (is_wrapper and match(graph, "x * Sigmoid(x)", node.inputs[0]))
 
 
 def check_stops(training: Training, graph: Graph, backward: Backward, scope: str) -> None:

@@ -15,7 +15,7 @@ from stepwell.graph._nodes import Graph, Node, Ref
 from stepwell.graph._ops.table import table
 from stepwell.graph._patterns import as_written, literal, source
 from stepwell.graph._program import Program
-from stepwell.graph._roles import IDENTITIES, SWITCHES, VARIABLES, Roles
+from stepwell.graph._roles import IDENTITIES, SWITCHES, TABLES, VARIABLES, Roles
 from stepwell.graph._subgraph import BUILT_IN, PLACEHOLDERS, Subgraph
 from stepwell.graph._training._findings import Training
 
@@ -144,5 +144,5 @@ class Values:
 
 def _is_pure(node: Node) -> bool:
     if node.op in BUILT_IN:
-        return node.op not in PLACEHOLDERS
+        return node.op not in PLACEHOLDERS | TABLES
     return node.op in table() and not table()[node.op].random and "Assign" not in node.op
