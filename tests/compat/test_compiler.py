@@ -1,4 +1,4 @@
-"""Needs `torch._compile._disable_dynamo`, and otherwise takes the public decorator.
+"""Needs `_disable_dynamo` and `get_eval_frame_callback`, or else takes the public decorator.
 
 Also needs `_disable_current_modes`, `is_fake` and the op `lift_fresh_copy`.
 """
@@ -17,8 +17,9 @@ def test_the_function_is_not_traced(renamed, monkeypatch):
     with monkeypatch.context() as patch:
         if renamed:
             patch.delattr("torch._compile._disable_dynamo")
-        not_traced = runpy.run_path(compiler.__file__)["not_traced"]
-    assert (not_traced is torch.compiler.disable) == renamed
+        module = runpy.run_path(compiler.__file__, run_name=compiler.__name__)
+    not_traced = module["not_traced"]
+    assert (module["_disable"] is torch.compiler.disable) == renamed
 
     def both(x):
         return x + 1, torch.compiler.is_compiling(), hidden()

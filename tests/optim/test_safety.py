@@ -134,7 +134,6 @@ def test_goes_on_once_a_refused_gradient_is_mended():
     [
         (torch.ones(3, dtype=torch.int32), "int32"),
         (torch.ones(3).to(torch.float8_e4m3fn), "float8"),
-        (torch.ones(3, device="meta"), "meta"),
         (torch.ones(3).to_sparse(), "sparse"),
     ],
 )
@@ -142,6 +141,14 @@ def test_refuses_parameters_that_cannot_train(param, message):
     param.grad = param.clone()
     with pytest.raises(StepwellError, match=message):
         sw.optim.SGD([param]).step()
+
+
+def test_refuses_a_meta_parameter_among_real_ones():
+    params = [torch.ones(3, device="meta"), torch.ones(3)]
+    for param in params:
+        param.grad = param.clone()
+    with pytest.raises(StepwellError, match="meta"):
+        sw.optim.SGD(params).step()
 
 
 def test_ignores_such_parameters_while_they_have_no_gradient():

@@ -7,12 +7,14 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch._subclasses.fake_tensor import is_fake
+from torch.compiler import is_dynamo_compiling
 from torch.utils._python_dispatch import _disable_current_modes
 
 try:  # which loads dynamo at the first call, where the public decorator takes seconds at import
-    from torch._compile import _disable_dynamo as not_traced
+    from torch._C._dynamo.eval_frame import get_eval_frame_callback as _compiler_at_work
+    from torch._compile import _disable_dynamo as _disable
 except ImportError:
-    not_traced = torch.compiler.disable
+    _disable, _compiler_at_work = torch.compiler.disable, object  # type: ignore[assignment]
 
 __all__ = ["as_traced_constant", "is_stand_in", "never_traced", "not_traced", "outside_the_trace"]
 
@@ -20,9 +22,22 @@ _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
 
+def not_traced(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """As `torch.compiler.disable`, which costs a tenth of a small step, but only under compile."""
+    guarded: Callable[_P, _R] = _disable(function)
+
+    @functools.wraps(function)
+    def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        if is_dynamo_compiling() or _compiler_at_work() is not None:
+            return guarded(*args, **kwargs)
+        return function(*args, **kwargs)
+
+    return call
+
+
 def never_traced(function: Callable[_P, _R]) -> Callable[_P, _R]:
     """As `not_traced`, but a program that compiles nothing is spared the loading of dynamo."""
-    guarded: Callable[_P, _R] = not_traced(function)
+    guarded: Callable[_P, _R] = _disable(function)
 
     @functools.wraps(function)
     def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:

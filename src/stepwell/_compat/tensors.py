@@ -30,6 +30,13 @@ def is_symbolic(tensor: Tensor) -> bool:
     return tensor._is_zerotensor() or torch._C._functorch.is_functorch_wrapped_tensor(tensor)
 
 
+def has_no_values(tensor: Tensor) -> bool:
+    """Whether it is a meta or a fake tensor, such as memory estimators use, or a shard of one."""
+    from torch._subclasses.fake_tensor import is_fake
+
+    return tensor.is_meta or is_fake(tensor)
+
+
 def write_count(tensor: Tensor) -> int:
     """How often the tensor has been changed in place. Inference tensors keep no count."""
     return 0 if tensor.is_inference() else tensor._version

@@ -71,7 +71,8 @@ class ApplyJobSettings(Hook):
     def after_restore(self, session: Session) -> None:
         groups = zip(self._optimizer.param_groups, self._settings, self.rates, strict=True)
         for group, settings, rate in groups:
-            group.pop("grad_multiplier", None)
+            for optional in ("grad_multiplier", "row_beta"):
+                group.pop(optional, None)
             group.update(settings, lr=group["lr"] if callable(rate) else rate)
             for param in group["params"] if self._is_ours else ():
                 self._optimizer.set_mask(param, self._masks.get(param))

@@ -23,8 +23,8 @@ class LayoutGuard:
     def __init__(self, addresses: np.ndarray) -> None:
         self.addresses = addresses
         self.layouts = np.zeros_like(addresses)
-        self._compiled = tensor_metadata_reader()
-        self._arguments = len(addresses), addresses.ctypes.data, self.layouts.ctypes.data
+        reader, tables = tensor_metadata_reader(), (addresses.ctypes.data, self.layouts.ctypes.data)
+        self._compiled = None if reader is None else reader(len(addresses), *tables)
         self._last_read_whole = b""
 
     def read(self, tensors: list[Any]) -> bytes:
@@ -33,7 +33,7 @@ class LayoutGuard:
         if self._compiled is None:
             self.layouts[:] = UNREAD
         else:
-            self._compiled(tensors, *self._arguments)
+            self._compiled(tensors)
         layouts = self.layouts.tobytes()
         if layouts == self._last_read_whole:
             return layouts

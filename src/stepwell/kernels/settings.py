@@ -74,11 +74,11 @@ class Reads:
         return {at: name for at, (found, name, _) in enumerate(self._numbers) if found == source}
 
     def _current_numbers(self) -> list[float]:
-        sources = self._sources
-        return [
-            float(sources[source][name] if item is None else sources[source][name][item])
-            for source, name, item in self._numbers
-        ]
+        sources, numbers = self._sources, []
+        for source, name, item in self._numbers:
+            value = sources[source][name]
+            numbers.append(float(value if item is None else value[item]))
+        return numbers
 
     def _number(self, source: int, name: str, item: int | None) -> Value:
         if (source, name, item) not in self._numbers:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import operator
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar, Unpack, cast
 
@@ -12,24 +13,28 @@ from torch.nn import Module
 from torch.optim.optimizer import Optimizer, ParamsT
 
 from stepwell._arguments import flag, number
-from stepwell._compat import distributed_state_dict
+from stepwell._compat import distributed_state_dict, zero
 from stepwell._compat.compiler import not_traced
 from stepwell._compat.step_hooks import with_step_hooks
+from stepwell._compat.tensors import has_no_values
 from stepwell.errors import StepwellError
 from stepwell.kernels.cuda.runtime import refuse_capture
 from stepwell.kernels.settings import Settings
 from stepwell.kernels.values import Value
-from stepwell.optim import _distributed_checkpoint, _state_dict
+from stepwell.optim import _distributed_checkpoint, _state_dict, _zero
 from stepwell.optim._extras import AVERAGE, EXTRAS, LAST_UPDATE, LOW_BYTES, MASK, checked_mask
 from stepwell.optim._in_backward import InBackward, check_alone
 from stepwell.optim._master_weights import full_precision
-from stepwell.optim._options import OPTIONS, Options, checked_options, with_options
+from stepwell.optim._operands import prepare_without_values
+from stepwell.optim._options import Options, check_not_in_group, checked_options, with_options
 from stepwell.optim._quantised_slots import eight_bits_refused
 from stepwell.optim._rates import Group, Rates, first_rate
 from stepwell.optim._state import OptimizerState, StepInputs
 from stepwell.optim._stepper import Stepper
 from stepwell.optim._trace import Slots, Weight
 from stepwell.optim._view import OptimizerView, UpdateRule, members_of, parameters_in
+
+_GRADIENT = operator.attrgetter("grad")
 
 
 class FusedOptimizer(Optimizer):
@@ -81,6 +86,7 @@ class FusedOptimizer(Optimizer):
             like_tensorflow=self._like_tensorflow,
         )
         self._fused_state = OptimizerState(checked, Rates(defaults["lr"]))
+        self._fused_state.is_in_zero = _zero.is_wrapping(checked)
         self._stepper = Stepper()
         defaults = {**defaults, "lr": first_rate(defaults["lr"], 0)}
         self._check_new_group(defaults)
@@ -171,7 +177,7 @@ class FusedOptimizer(Optimizer):
                 loss = closure()
         params = parameters_in(self.param_groups)
         scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
-        self._apply(params, StepInputs([param.grad for param in params], scale, found_inf))
+        self._apply(params, StepInputs(list(map(_GRADIENT, params)), scale, found_inf))
         return loss
 
     def step_in_backward(self, enabled: bool = True) -> None:
@@ -223,6 +229,7 @@ class FusedOptimizer(Optimizer):
         if state.options.ema_decay is None:
             raise StepwellError("averaged() needs an optimizer made with ema_decay, such as 0.999")
         self._check_between_steps("averaged()")
+        self._finish_loading()
         if state.raw_weights is not None:
             yield
             return
@@ -340,11 +347,7 @@ class FusedOptimizer(Optimizer):
     def add_param_group(self, param_group: Group) -> None:
         if not isinstance(param_group, dict):
             raise TypeError(f"A parameter group must be a dict, got {param_group!r}")
-        if misplaced := sorted(param_group.keys() & OPTIONS.keys() - self.defaults.keys()):
-            raise ValueError(
-                f"{misplaced[0]}={param_group[misplaced[0]]!r} applies to the whole optimizer. "
-                "Pass it to the constructor, not in a parameter group."
-            )
+        check_not_in_group(param_group, self._fused_state.options, self.defaults)
         rate = param_group.get("lr", self._fused_state.rates.default)
         if callable(rate):  # the caller's dict keeps its schedule
             param_group = dict(param_group)
@@ -356,12 +359,15 @@ class FusedOptimizer(Optimizer):
     def state_dict(self) -> dict[str, Any]:
         def add_own_part(_: Optimizer, saved: dict[str, Any]) -> None:
             part = _state_dict.own_part(self._view(), saved["param_groups"])
-            if distributed_state_dict.is_calling():
-                _distributed_checkpoint.fold(self._view(), saved, part, _state_dict.TABLES)
-            else:
+            if self._fused_state.is_in_zero and zero.calling_wrapper() is not None:
+                _zero.fold(saved, part, _state_dict.TABLES)
+            elif not distributed_state_dict.is_calling():
                 saved[_state_dict.KEY] = part
+            elif _distributed_checkpoint.needs_own_part(self._fused_state):
+                _distributed_checkpoint.fold(self._view(), saved, part, _state_dict.TABLES)
 
         self._check_between_steps("state_dict()")
+        self._finish_loading()
         with self.register_state_dict_post_hook(add_own_part, prepend=True):
             return super().state_dict()
 
@@ -431,13 +437,26 @@ class FusedOptimizer(Optimizer):
         if not self.state and distributed_state_dict.is_calling():
             _distributed_checkpoint.create_state(self._view())
             return
-        if self._in_backward is None:
+        if state.is_in_zero:
+            if not params:  # this rank has none, and so nothing that its counts were saved in
+                return
+            self._finish_loading()
+        if self._stepper.plan is None and params and all(map(has_no_values, params)):
+            with torch.no_grad():
+                prepare_without_values(self._view())
+            state.counts.add_step(skipped=False)
+        elif self._in_backward is None:
             self._check_may_step()
             self._stepper.step(self._view(), params, self._before_step(inputs))
         else:
             self._in_backward.close_step(inputs)
         state.rates.move_to(self.param_groups, state.counts.steps)
         self._after_step()
+
+    def _finish_loading(self) -> None:
+        """Load what `ZeroRedundancyOptimizer` has written into the state, if it has."""
+        if self._fused_state.is_in_zero and _zero.has_loaded(self.state):
+            self.load_state_dict(_zero.unfolded(Optimizer.state_dict(self), _state_dict.TABLES))
 
     def _begin_in_parts(self) -> tuple[Stepper, OptimizerView]:
         check_alone(self._fused_state)
@@ -464,7 +483,10 @@ class FusedOptimizer(Optimizer):
             )
 
     def _view(self) -> OptimizerView:
-        rule = UpdateRule(
+        return OptimizerView(self.param_groups, self.state, self._fused_state, self._update_rule)
+
+    def _update_rule(self) -> UpdateRule:
+        return UpdateRule(
             self.rule,
             self.initial_slot,
             self._check_group,
@@ -472,7 +494,6 @@ class FusedOptimizer(Optimizer):
             self._moves_all_rows,
             self._always_counts,
         )
-        return OptimizerView(self.param_groups, self.state, self._fused_state, rule)
 
     # The rest is for stepwell's own subclasses to override.
 

@@ -114,7 +114,7 @@ class BoundPlan:
         # For a gradient, the last layout that was found fit to use as it came.
         self._fit_layouts = self._guard.layouts.copy()
         self._last_fit = b""
-        self._has_gradient: list[bool] = []
+        self._moving: list[Tensor] = []  # the parameters that have a gradient
 
     def operands(
         self, view: OptimizerView, params: list[Tensor], gradients: Gradients
@@ -141,7 +141,7 @@ class BoundPlan:
         if changed[:first].any():
             return None
         present = found[first : first + len(params)] != NONE
-        self._has_gradient = present.tolist()
+        self._moving = list(compress(self._params, present.tolist()))
         if not self._persistent.wrapped:
             present &= changed[first : first + len(params)]
         as_given = True
@@ -168,7 +168,7 @@ class BoundPlan:
         """Make the step, or queue it. Return the global norm, if a program takes one."""
         # Raw writes bypass autograd, which must still catch a backward pass over changed weights.
         # This comes first, while the tensors' objects are still in the cache.
-        increment_version(list(compress(self._params, self._has_gradient)))
+        increment_version(self._moving)
         return self.executor.run(operands, control)
 
     def _sample_gradients(

@@ -15,6 +15,7 @@ import torch
 from stepwell.optim._extras import AVERAGE, EXTRAS
 from stepwell.optim._master_weights import kept_bytes
 from stepwell.optim._operands import prepare_slots
+from stepwell.optim._state import OptimizerState
 from stepwell.optim._tracer import Tracer
 from stepwell.optim._view import OptimizerView, members_of, parameters_in
 
@@ -31,6 +32,15 @@ def create_state(view: OptimizerView) -> None:
     for member in members_of(groups):
         if member.param.grad is not None:
             prepare_slots(view, member, tracer.trace(member))
+
+
+def needs_own_part(state: OptimizerState) -> bool:
+    """Whether torch's keys cannot resume the run. If they can, torch's own checkpoints load too."""
+    options = state.options
+    counts_steps = options.skip_nonfinite or options.like_tensorflow or state.rates.has_schedule
+    draws = options.gradient_noise or options.stochastic_rounding or options.state_dtype
+    keeps_tensors = options.ema_decay is not None or options.master_bits or options.track_updates
+    return bool(counts_steps or draws or keeps_tensors or state.extras)
 
 
 def fold(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from operator import is_, itemgetter
@@ -18,7 +19,10 @@ from stepwell.optim._extras import AVERAGE, EXTRAS
 from stepwell.optim._quantised_slots import codes_name, dequantised_state, quantised_names
 from stepwell.optim._slots import counter_device, new_rng_offset
 from stepwell.optim._trace import GRADIENT, RNG_OFFSET, WEIGHT, TracedStep
-from stepwell.optim._view import Member, OptimizerView
+from stepwell.optim._tracer import Tracer
+from stepwell.optim._view import Member, OptimizerView, members_of
+
+_PARAMS = itemgetter("params")
 
 
 class PersistentOperands:
@@ -86,7 +90,27 @@ def prepare_slots(view: OptimizerView, member: Member, traced: TracedStep) -> No
         slots.update(plain)
     for key, spec in traced.slots.items():
         initial = functools.partial(view.update_rule.initial_slot, key, param, member.group)
-        spec.prepare(param, slots, initial, f"{key!r} of {member.label}")
+        old, what = slots.get(key), f"{key!r} of {member.label}"
+        spec.prepare(param, slots, initial, what)
+        if slots.get(key) is not old and _is_in_shared_memory(old):
+            warnings.warn(
+                f"{what} is in shared memory, but its dtype, device or layout does not fit, so "
+                "this process goes on with a copy of its own. Share the state that a first step "
+                "has made.",
+                stacklevel=2,
+            )
+
+
+def prepare_without_values(view: OptimizerView) -> None:
+    """Make all that a step would keep for meta or fake parameters, which have nothing to update."""
+    tracer = Tracer(view)
+    for member in members_of(view.groups):
+        if member.param.grad is not None and not view.slots.get(member.param):
+            _prepared(view, member, tracer.trace(member))
+
+
+def _is_in_shared_memory(slot: object) -> bool:
+    return type(slot) is Tensor and slot.is_cpu and not slot.is_sparse and slot.is_shared()
 
 
 def _prepared(view: OptimizerView, member: Member, traced: TracedStep) -> dict[str, dict[str, Any]]:
@@ -117,5 +141,5 @@ def _prepared(view: OptimizerView, member: Member, traced: TracedStep) -> dict[s
 def _structure(view: OptimizerView, params: list[Tensor]) -> tuple[list[Any], list[int]]:
     """The objects that say who owns which state and settings, and how many there are of each."""
     groups, slots = view.groups, view.slots
-    sizes = [len(slots), *(len(group["params"]) for group in groups)]
+    sizes = [len(slots), *map(len, map(_PARAMS, groups))]
     return [*groups, *params, *slots, *slots.values()], sizes

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import hashlib
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Container, Mapping
 from functools import partial
 from typing import Any, TypedDict
 
@@ -154,3 +154,22 @@ def checked_options(
         clip_epsilon=clip_epsilon,
         like_tensorflow=like_tensorflow,
     )
+
+
+def check_not_in_group(
+    group: Mapping[str, Any], options: FusedOptions, own: Container[str]
+) -> None:
+    """Refuse an option in a parameter group, where it would do nothing. `own` are the rule's keys.
+
+    Wrappers repeat the constructor's options there, and other code keeps a seed of its own.
+    """
+    draws = options.gradient_noise or options.stochastic_rounding or options.state_dtype
+    for name in sorted(group.keys() & OPTIONS.keys()):
+        (default, check), value = OPTIONS[name], group[name]
+        if name in own or (name == "seed" and not draws):
+            continue
+        if (value if value is default else check(name, value)) != getattr(options, name):
+            raise ValueError(
+                f"{name}={value!r} applies to the whole optimizer. Pass it to the constructor, not "
+                "in a parameter group."
+            )

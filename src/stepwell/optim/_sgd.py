@@ -86,8 +86,12 @@ class SGD(DropIn, torch.optim.SGD):
 
     def initial_slot(self, name: str, param: Tensor, group: Group) -> float:
         # torch keeps no counter for SGD: there, a buffer is the sign of an earlier step.
-        buffers = map(self.state[param].get, ("momentum_buffer", codes_name("momentum_buffer")))
-        return float(name == "step" and any(each is not None for each in buffers))
+        slots = self.state[param]
+        buffers = map(slots.get, ("momentum_buffer", codes_name("momentum_buffer")))
+        has_stepped = any(each is not None for each in buffers)
+        if not has_stepped and isinstance(counter := slots.get("step"), Tensor):
+            counter.zero_()  # the user has dropped the buffer, to start again
+        return float(name == "step" and has_stepped)
 
     def _moves_all_rows(self, group: Group) -> bool:
         # torch's momentum carries every row on. With weight decay it refuses sparse gradients.

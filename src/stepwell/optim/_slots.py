@@ -99,7 +99,7 @@ class CounterSpec(SlotSpec):
     def conform(self, param: Tensor, slot: Any, what: str) -> Tensor:
         if isinstance(slot, Tensor):
             check_memory(slot, what)
-        usable = type(slot) is Tensor and (slot.device, slot.shape) == (counter_device(param), ())
+        usable = type(slot) is Tensor and (slot.device, slot.numel()) == (counter_device(param), 1)
         if usable and slot.dtype in (torch.float32, torch.float64) and layout.is_plain(slot):
             return slot  # type: ignore[no-any-return]
         return self.create(param, slot, what)

@@ -40,6 +40,7 @@ class OptimizerState:
     raw_weights: dict[Tensor, Tensor] | None = None  # the live weights, inside `averaged()`
     # Whether a CPU multiplies matrices in bfloat16, if the machine decided that. It decides bits.
     cpu_bfloat16: bool | None = None
+    is_in_zero: bool = False  # whether it is a rank's part of a `ZeroRedundancyOptimizer`
     # On a parameter server: each part's parameter and first element in the workers' optimizer.
     rng_offsets: Sequence[tuple[int, int]] | None = None
     # On a worker: sends the step to the parameter servers.

@@ -19,6 +19,7 @@ from stepwell.optim import _distributed_checkpoint
 from stepwell.optim._counts import Counts
 from stepwell.optim._extras import AVERAGE, EXTRAS, LAST_UPDATE, LOW_BYTES, MASK
 from stepwell.optim._master_weights import kept_bytes
+from stepwell.optim._names import in_own_order
 from stepwell.optim._options import FusedOptions
 from stepwell.optim._quantised_slots import (
     QuantisedSlotSpec,
@@ -117,13 +118,16 @@ class Loader:
 
         self._extras, self._counts = state.extras, state.counts
         self._buffer_averages, self._cpu_bfloat16 = state.buffer_averages, state.cpu_bfloat16
-        if part or KEY in saved:
+        counts = [slots[STEP] for slots in self._slots.values() if slots.get(STEP) is not None]
+        # A partial load of torch's own distributed checkpoint leaves a new optimizer's part.
+        if KEY in saved or (part and (part.get("steps") or not any(counts))):
             self._take_own_part(state, part)
             return {"state": {}, "param_groups": groups}
-        if counts := [int(slots[STEP]) for slots in self._slots.values() if STEP in slots]:
+        if counts := list(map(int, counts)):
             # torch's counters are the best guess at where a schedule stands.
             self._counts = Counts(steps=max(counts), updates=max(counts))
-        _warn_of_losses(state, counted=bool(counts))
+        if not part:
+            _warn_of_losses(state, counted=bool(counts))
         return {"state": {}, "param_groups": groups}
 
     def install(self, view: OptimizerView) -> None:
@@ -174,13 +178,15 @@ class Loader:
             raise ValueError(
                 f"The saved parameter groups have sizes {theirs}, but this optimizer's have {ours}"
             )
+        if not distributed_state_dict.is_calling():  # which has matched them by name already
+            saved = in_own_order(saved, view.groups)
         merged = []
         for group, saved_group in zip(view.groups, saved, strict=True):
             missing = [
                 key
                 for key, default in self._defaults.items()
                 if key not in saved_group
-                and key != "weight_decay"
+                and key not in ("weight_decay", "row_beta")
                 and not isinstance(default, bool | None)
             ]
             if missing:
@@ -188,7 +194,9 @@ class Loader:
                     f"The saved state is not that of {self._class_name}: its parameter groups "
                     f"lack {', '.join(missing)}"
                 )
-            merged.append({**group, **saved_group})
+            # How the saving program ran its step says nothing about the state.
+            own = {key: group[key] for key in ("capturable", "differentiable") if key in group}
+            merged.append({**group, **saved_group, **own})
             view.update_rule.check_group(merged[-1])
         return merged
 

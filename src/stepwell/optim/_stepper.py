@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import threading
 from typing import Any
@@ -19,6 +20,7 @@ from stepwell.optim._trace import step_numbers
 from stepwell.optim._view import OptimizerView, Subset
 
 _PLANS_PER_PARAMETER = 2
+_ON_HOST = {flags: Control(*flags) for flags in itertools.product([False, True], repeat=2)}
 
 
 class Stepper:
@@ -46,7 +48,7 @@ class Stepper:
         state = view.state
         with self._lock:
             self._check_changed_settings(view)
-            device = self.device if _can_read(self.device, inputs) else None
+            device = self.device if self.device and _can_read(self.device, inputs) else None
             control = self._prepare(state, inputs, device)
             # On a GPU, another rank may have queued this step, and would await our norms.
             if control.skip and not self._meets_ranks:
@@ -69,8 +71,9 @@ class Stepper:
         params = [member.param for member in subset.members]
         key = (subset.with_buffers, *(member.index for member in subset.members))
         with self._lock:
-            last = self.parts.pop(key, None)
-            plan, operands = self._fitted(last, view.narrowed(subset), params, gradients)
+            plan, part = self.parts.pop(key, None), view.narrowed(subset)
+            if plan is None or (operands := plan.operands(part, params, gradients)) is None:
+                plan, operands = self._new_plan(plan, part, params, gradients)
             self.parts[key] = plan
             # Where gradients come in another order each time, old plans would pile up.
             if len(self.parts) > _PLANS_PER_PARAMETER * len(view.slots) + 1:
@@ -89,7 +92,7 @@ class Stepper:
             counts = state.counts
             made, updates = counts.steps - counts.skipped_steps, counts.updates
             unscale = None if scale is None else 1 / float(scale)
-            control = Control(options.skip_nonfinite, skip=bool(inputs.found_inf))
+            control = _ON_HOST[options.skip_nonfinite, bool(inputs.found_inf)]
         else:
             counts = state.counts = DeviceCounts.of(state.counts, device)
             if inputs.step:  # which is exact, so the kernel must find no skips to take from it
@@ -110,26 +113,27 @@ class Stepper:
         self, view: OptimizerView, params: list[Tensor], inputs: StepInputs
     ) -> tuple[BoundPlan, list[Any]]:
         """A plan that fits the tensors as they are now, and its operands."""
-        plan, operands = self._fitted(self.plan, view, params, inputs.gradients)
-        self.plan, self.device, self._meets_ranks = plan, plan.device, plan.meets_ranks
+        plan, gradients = self.plan, inputs.gradients
+        if plan is None or (operands := plan.operands(view, params, gradients)) is None:
+            plan, operands = self._new_plan(plan, view, params, gradients)
+            self.plan, self.device, self._meets_ranks = plan, plan.device, plan.meets_ranks
         return plan, operands
 
-    def _fitted(
+    def _new_plan(
         self,
-        plan: BoundPlan | None,
+        last: BoundPlan | None,
         view: OptimizerView,
         params: list[Tensor],
         gradients: Gradients,
     ) -> tuple[BoundPlan, list[Any]]:
-        if plan is None or (operands := plan.operands(view, params, gradients)) is None:
-            # State made in inference mode could not be written to outside it.
-            with torch.inference_mode(False), torch.no_grad():
-                try:
-                    plan = BoundPlan(view, gradients, self._numbers, plan, self._memory)
-                except Unusable:
-                    plan = BoundPlan(view, gradients, self._numbers, plan, self._memory)
-            operands = plan.operands(view, params, gradients)
-            assert operands is not None
+        # State made in inference mode could not be written to outside it.
+        with torch.inference_mode(False), torch.no_grad():
+            try:
+                plan = BoundPlan(view, gradients, self._numbers, last, self._memory)
+            except Unusable:
+                plan = BoundPlan(view, gradients, self._numbers, last, self._memory)
+        operands = plan.operands(view, params, gradients)
+        assert operands is not None
         return plan, operands
 
     def _check_changed_settings(self, view: OptimizerView) -> None:
@@ -144,9 +148,9 @@ class Stepper:
                 self._checked[index] = settings
 
 
-def _can_read(device: torch.device | None, inputs: StepInputs) -> bool:
+def _can_read(device: torch.device, inputs: StepInputs) -> bool:
     """Whether a kernel on `device` can read GradScaler's scale and verdict where they are."""
-    return device is not None and all(
+    return all(
         (each.device, each.dtype, each.numel()) == (device, torch.float32, 1)
         if type(each) is Tensor
         else each is None

@@ -47,17 +47,24 @@ class OptimizerView(NamedTuple):
     groups: list[Group]
     slots: TensorTable  # torch's `optimizer.state`
     state: OptimizerState
-    update_rule: UpdateRule
+    make_rule: Callable[[], UpdateRule]  # most steps need none
     subset: Subset | None = None
+
+    @property
+    def update_rule(self) -> UpdateRule:
+        return self.make_rule()
 
     def narrowed(self, subset: Subset) -> OptimizerView:
         """The view for a plan that serves only some parameters, and looks at no others."""
         slots = {member.param: self.slots[member.param] for member in subset.members}
-        return OptimizerView(self.groups, slots, self.state, self.update_rule, subset)
+        return OptimizerView(self.groups, slots, self.state, self.make_rule, subset)
 
 
 def parameters_in(groups: list[Group]) -> list[Tensor]:
-    return [param for group in groups for param in group["params"]]
+    params: list[Tensor] = []
+    for group in groups:
+        params += group["params"]
+    return params
 
 
 def members_of(groups: list[Group]) -> Iterator[Member]:

@@ -14,6 +14,7 @@ class Block(IntEnum):
     ADDRESSES = 3  # each operand's address, by position
     GLOBAL_SQUARED_NORM = 4
     SUMS = 5  # one float64 for each chunk and sum
+    CHUNKS_AT_ONCE = 6  # how many a thread takes
 
 
 class Chunk(IntEnum):

@@ -1,6 +1,6 @@
 """Writes the LLVM source of a pass. In outline:
 
-while (chunk := take the next chunk) exists:
+for each chunk, taken in runs from a counter that the threads share:
     if the chunk's job has work in this pass:
         compute the per-tensor values, in float64
         for 16 elements at a time, and then for the rest one by one:
@@ -44,6 +44,7 @@ _WIDTH = 16
 # The hardware's prefetcher stops at each 4 KiB page; this reaches across.
 _PREFETCH_BYTES = 1024
 _PREFETCH_ROWS = 16
+_PREFETCH_START = 256
 _CACHE_LINE = 64
 
 
@@ -62,39 +63,59 @@ class PassWriter(Writer):
         }
 
     def write(self) -> None:
-        builder, sweep = self.builder, self._pass
-        self._staging = Staging(self, sweep)
+        builder = self.builder
+        self._staging = Staging(self, self._pass)
         self._prologue()
         count = self.word(self._block, Block.CHUNK_COUNT)
+        at_once = self.word(self._block, Block.CHUNKS_AT_ONCE)
         take, work, done = (builder.append_basic_block() for _ in range(3))
         builder.branch(take)
 
         builder.position_at_end(take)
         next_chunk = self.at(self._block, Block.NEXT_CHUNK, I64)
-        index = builder.atomic_rmw("add", next_chunk, I64(1), "monotonic")
-        builder.cbranch(builder.icmp_signed("<", index, count), work, done)
+        first = builder.atomic_rmw("add", next_chunk, at_once, "monotonic")
+        builder.cbranch(builder.icmp_signed("<", first, count), work, done)
 
         builder.position_at_end(work)
-        if sweep.sums:
-            # Backwards, so that the update starts with what is still in the cache.
-            index = builder.sub(builder.sub(count, I64(1)), index)
-        row_length = I64(len(Chunk) + len(sweep.tensors))
-        chunk = self.at(
-            self.pointer(self._block, Block.CHUNKS), builder.mul(index, row_length), I64
-        )
+        stop = self.smaller(builder.add(first, at_once), count)
+        self.loop(first, stop, 1, [], lambda turn, _: self._take_turn(turn, count, stop))
+        builder.branch(take)
+
+        builder.position_at_end(done)
+        builder.ret_void()
+
+    def _take_turn(self, turn: Any, count: Any, stop: Any) -> list[Any]:
+        """Run one chunk of a run that ends before turn `stop`."""
+        builder, sweep = self.builder, self._pass
+        addresses = self.pointer(self._block, Block.ADDRESSES)
+
+        def chunk_at(turn: Any) -> tuple[Any, Any]:
+            # Sums go backwards, so that the update starts with what is still in the cache.
+            index = builder.sub(builder.sub(count, I64(1)), turn) if sweep.sums else turn
+            row = builder.mul(index, I64(len(Chunk) + len(sweep.tensors)))
+            return index, self.at(self.pointer(self._block, Block.CHUNKS), row, I64)
+
+        following = builder.add(turn, I64(1))
+        with builder.if_then(builder.icmp_signed("<", following, stop)):
+            self._prefetch_starts(addresses, chunk_at(following)[1])
+        index, chunk = chunk_at(turn)
         sums = self.at(
             self.pointer(self._block, Block.SUMS), builder.mul(index, I64(len(sweep.sums))), F64
         )
         for column in range(len(sweep.sums)):
             builder.store(F64(0), self.at(sums, column, F64))
-        gate = self.word(self.pointer(self._block, Block.ADDRESSES), self.word(chunk, Chunk.GATE))
+        gate = self.word(addresses, self.word(chunk, Chunk.GATE))
         with builder.if_then(builder.icmp_signed("==" if sweep.idle else "!=", gate, I64(ABSENT))):
             for column, total in enumerate(self._run_chunk(chunk)):
                 builder.store(total, self.at(sums, column, F64))
-        builder.branch(take)
+        return []
 
-        builder.position_at_end(done)
-        builder.ret_void()
+    def _prefetch_starts(self, addresses: Any, chunk: Any) -> None:
+        """Fetch the beginning of each of a chunk's tensors, which no loop's prefetching covers."""
+        for column, name in enumerate(self._pass.tensors):
+            base = self.pointer(addresses, self.word(chunk, len(Chunk) + column))
+            for offset in range(0, _PREFETCH_START if name in self._pass.swept else 1, _CACHE_LINE):
+                prefetch(self.builder, self.at(base, offset, I8))
 
     def _prologue(self) -> None:
         """Runs once in each thread."""

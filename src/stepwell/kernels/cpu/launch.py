@@ -117,7 +117,10 @@ class CpuLaunch:
         self._chunks[:, Chunk.STOP] = np.minimum(stops[job], starts + lengths[job])
         self._sums = np.zeros((len(job), self._sum_count))
         # Waking a thread costs about as much as half a chunk.
-        self._most_threads = max(1, int(2 * (stops / lengths).sum()))
+        whole_chunks = float((stops / lengths).sum())
+        self._most_threads = max(1, int(2 * whole_chunks))
+        # Short chunks go in runs, or the threads would mostly be passing the counter to and fro.
+        self._block[Block.CHUNKS_AT_ONCE] = max(1, int(len(job) / max(1, 2 * whole_chunks)))
         self._block[Block.CHUNK_COUNT] = len(job)
         self._block[Block.CHUNKS] = self._chunks.ctypes.data
         self._block[Block.SUMS] = self._sums.ctypes.data

@@ -31,7 +31,8 @@ from stepwell.kernels.job import ABSENT
 NONE = 0
 UNREAD = 2
 
-Reader = Callable[[list[Any], int, int, int], None]  # items, count, addresses, layouts
+# Given the count and the addresses of two tables, it makes the function that fills them for a list.
+Reader = Callable[[int, int, int], Callable[[list[Any]], None]]
 
 _QUESTIONS = {"data_ptr": I64, "layout": I32}
 _MIXER = 0x5851F42D4C957F2D
@@ -52,12 +53,16 @@ def tensor_metadata_reader() -> Reader | None:
         return None
     facts.update(none=id(None), tensor=id(torch.Tensor), parameter=id(torch.nn.Parameter))
     # Addresses go in as data, so that the code is the same in every process and can be cached.
-    writer = _ReaderWriter(list(facts))
+    writer = _ReaderWriter([*facts, "count", "addresses", "layouts"])
     writer.write()
-    word = ctypes.c_ssize_t
-    signature = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.py_object, word, word, word)
+    signature = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.py_object)
     function = signature(compiler.address_of(writer.source()))
-    return functools.partial(function, (ctypes.c_int64 * len(facts))(*facts.values()))
+
+    def bound(*tables: int) -> Callable[[list[Any]], None]:
+        words = [*facts.values(), *tables]
+        return functools.partial(function, (ctypes.c_int64 * len(words))(*words))
+
+    return bound
 
 
 def _address(function: Any) -> int:
@@ -66,18 +71,18 @@ def _address(function: Any) -> int:
 
 class _ReaderWriter(Writer):
     def __init__(self, facts: list[str]) -> None:
-        super().__init__([POINTER, POINTER, I64, POINTER, POINTER])
+        super().__init__([POINTER, POINTER])
         self._facts = {name: self.word(self.arguments[0], i) for i, name in enumerate(facts)}
         self._answer = self.builder.alloca(I64)
         self._items = self.pointer(self.arguments[1], self._facts["items_word"])
 
     def write(self) -> None:
-        self.loop(I64(0), self.arguments[2], 1, [], self._read_item)
+        self.loop(I64(0), self._facts["count"], 1, [], self._read_item)
         self.builder.ret_void()
 
     def _read_item(self, index: Any, _: list[Any]) -> list[Any]:
         builder, facts = self.builder, self._facts
-        addresses, layouts = self.arguments[3:]
+        addresses, layouts = (builder.inttoptr(facts[n], POINTER) for n in ("addresses", "layouts"))
         address, layout = self.at(addresses, index, I64), self.at(layouts, index, I64)
         self._look_ahead(index)
         self._next_item = builder.append_basic_block()
@@ -100,7 +105,7 @@ class _ReaderWriter(Writer):
 
     def _look_ahead(self, index: Any) -> None:
         builder, facts = self.builder, self._facts
-        count = self.arguments[2]
+        count = facts["count"]
         for depth, distance in enumerate(_AHEAD):
             later = builder.add(index, I64(distance))
             with builder.if_then(builder.icmp_signed("<", later, count)):

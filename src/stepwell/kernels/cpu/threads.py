@@ -51,8 +51,7 @@ if hasattr(os, "register_at_fork"):
 
 def run(kernel: Kernel, argument: int, most_threads: int) -> None:
     """Call `kernel(argument)` on each of torch's threads, without the GIL, and wait for all."""
-    threads = torch.get_num_threads()
-    if min(threads, most_threads) == 1:
+    if most_threads == 1 or (threads := torch.get_num_threads()) == 1:
         kernel(argument)
         return
     kernel, argument = in_callers_mode(kernel, argument)
