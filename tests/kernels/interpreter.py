@@ -10,7 +10,8 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from stepwell.kernels.cuda import runtime
+from stepwell.kernels.cuda import check, runtime
+from stepwell.kernels.cuda.abi import TILE
 
 pytest.importorskip("triton", reason="needs Triton")
 
@@ -24,10 +25,11 @@ _one_at_a_time = threading.Lock()  # the interpreter keeps its state in globals
 
 
 @contextlib.contextmanager
-def interpreted(*, backwards=False):
+def interpreted(*, backwards=False, whole_check=False):
     """Yields a list of each launch's kernel and number of programs.
 
-    A GPU runs a launch's programs in any order, so they can run `backwards` here.
+    A GPU runs a launch's programs in any order, so they can run `backwards` here. A kernel's
+    first use checks only two tiles, which is quicker, unless `whole_check` is set.
     """
     launches = []
 
@@ -36,7 +38,9 @@ def interpreted(*, backwards=False):
         interpret(kernel, reversed(range(programs)) if backwards else range(programs), arguments)
 
     switch = mock.patch.multiple(runtime, _DEVICE_TYPE="cpu", _given_up=False, launch=launch)
-    with switch, _language():
+    width = check._SHAPE[1]
+    shape = check._SHAPE if whole_check else (TILE // width + 1, width)
+    with switch, mock.patch.object(check, "_SHAPE", shape), _language():
         yield launches
 
 

@@ -21,7 +21,7 @@ from stepwell.kernels.cuda.abi import CHUNK
 from stepwell.optim._interface import state_of
 from stepwell.optim.rules import where
 from tests.helpers import assert_same_bits, reference_backend
-from tests.kernels.interpreter import interpreted
+from tests.kernels.interpreter import interpret, interpreted
 from tests.optim.cases import (
     ALL_OPTIONS,
     CASES,
@@ -277,6 +277,40 @@ def test_tritons_own_switch_for_its_interpreter_turns_the_kernels_off(monkeypatc
         optimizer = train(CASES[0].ours(parameters(3)), 1)
     assert not launches
     assert_close(outcome(optimizer), outcome(train(CASES[0].ours(parameters(3)), 1)))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_an_unaligned_gradient_gives_the_same_bits(dtype):
+    def run(offset):
+        param = torch.linspace(-1, 1, 2100, dtype=dtype)
+        param.grad = torch.cat([param[:offset], param.cos()])[offset:]
+        optimizer = sw.optim.Adam([param], clip_norm=1.0)
+        with interpreted():
+            optimizer.step()
+        return outcome(optimizer), optimizer.grad_norm
+
+    assert_same_bits(run(1), run(0))
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+def test_the_first_use_finds_a_fault_that_only_a_later_chunk_has(sparse):
+    def step():
+        param = torch.zeros(3, 2)
+        param.grad = torch.ones(3, 2).to_sparse(1) if sparse else torch.ones(3, 2)
+        sw.optim.SGD([param], clip_norm=1.0).step()
+
+    def without_third_chunks(kernel, programs, arguments):
+        interpret(kernel, [each - (each % 3 == 2) for each in range(programs)], arguments)
+
+    with interpreted(whole_check=True) as launches, mock.patch.object(check, "_passed", set()):
+        step()
+        assert [programs for _, programs in launches] == [6, 6, 1, 1]  # two jobs of three chunks
+        check._passed.clear()
+        with (
+            mock.patch.object(runtime, "launch", without_third_chunks),
+            pytest.warns(RuntimeWarning, match="disagrees with the reference"),
+        ):
+            step()
 
 
 def test_a_kernel_is_checked_once_and_leaves_the_generators_alone():

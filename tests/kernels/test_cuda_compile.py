@@ -84,6 +84,14 @@ def test_every_option_dtype_and_sparse_rows_compile(capability):
     assert all("ld.global.v4.b32" in each for each in ptx)
 
 
+def test_an_unaligned_gradient_leaves_the_rest_wide_and_needs_no_barrier():
+    (launch,) = launches_of(lambda: train(RULES["AdamW"].ours([torch.zeros(3)]), 1))
+    blocks = re.split(r"\n(?=\$L__BB|// %bb)", compiled(*launch, 90))
+    (loop,) = [each for each in blocks if "st.global.v4.b32" in each]
+    counts = [loop.count(f"{op} ") for op in ("ld.global.v4.b32", "ld.global.b32", "bar.sync")]
+    assert counts == [4, 4, 0]  # the gradient has one wide load or four narrow ones
+
+
 def test_sums_of_rows_and_columns_compile():
     def step():
         train(Means([torch.zeros(3, 2, dtype=torch.bfloat16)]), 1)

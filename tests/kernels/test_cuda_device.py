@@ -70,6 +70,17 @@ def test_a_host_that_runs_ahead_changes_no_bit():
     assert_same_bits(stepped(params, optimizer, 19), expected)
 
 
+def test_gradients_at_any_place_in_a_bucket_give_the_same_bits():
+    results = []
+    for offset in range(4):
+        params, optimizer = made(**RECIPE)
+        for param in params:
+            param.grad = torch.cat([param.grad[:offset], param.grad])[offset:]
+        optimizer.step()
+        results.append([param.detach() for param in params])
+    assert_same_bits(results, results[:1] * 4)
+
+
 def test_it_follows_the_current_stream():
     expected = stepped(*made(**RECIPE), 4)
     params, optimizer = made(**RECIPE)

@@ -11,7 +11,7 @@ import torch
 from stepwell.kernels import blockwise
 from stepwell.kernels.blockwise import BLOCK, scales_name
 from stepwell.kernels.cuda import runtime
-from stepwell.kernels.cuda.abi import TILE, DeviceScalar, DeviceScalars
+from stepwell.kernels.cuda.abi import CHUNK, TILE, DeviceScalar, DeviceScalars
 from stepwell.kernels.cuda.engine import Engine, Signals
 from stepwell.kernels.cuda.schedule import kinds_of
 from stepwell.kernels.extent import Extent
@@ -19,8 +19,8 @@ from stepwell.kernels.job import ABSENT, Job, Operands, Tables
 from stepwell.kernels.program import GLOBAL_COLUMN, UPDATE
 from stepwell.kernels.reference import ReferenceLaunch
 
-_SHAPE = (TILE // BLOCK + 1, BLOCK)  # a whole tile and a part of one, which have code of their own
-_ROWS = (TILE // BLOCK, 0, 7)
+# Several chunks, which meet at a ticket; then a whole tile and a part, with code of their own.
+_SHAPE = ((2 * CHUNK + TILE) // BLOCK + 1, BLOCK)
 _SCALE, _SKIPS, _COUNT = 4.0, 1, 3.0
 _ONE_LEVEL = 2.0**-blockwise.FEWEST_DIGITS
 _passed: set[tuple[torch.device, int]] = set()  # kernels are never freed, so an id names one
@@ -59,14 +59,18 @@ class _Trial:
         settings: tuple[int, ...],
         scalars: Mapping[int, DeviceScalars],
     ) -> None:
-        self._expected: list[Any] = [torch.tensor(_ROWS, device="cpu")]
+        rows = [row for row in reversed(range(_SHAPE[0])) if row % 100 != 1]  # of a sparse gradient
+        self._expected: list[Any] = [torch.tensor(rows, device="cpu")]
         self._jobs: list[Job] = []
-        gaps = []
+        gaps, unaligned = [], []
         for job in engine.examples.values():
             self._add(job, operands)
+            unaligned.append(self._add(job, operands).gate)
             if any(each.idle for each in job.program.passes):
                 gaps.append(self._add(job, operands).gate)
         self._actual: list[Any] = [each.to(engine.device, copy=True) for each in self._expected]
+        for gate in unaligned:
+            self._actual[gate] = _shifted(self._actual[gate])
         self._tables, theirs = (
             Tables(self._jobs, len(self._actual), [settings[1]] * settings[0]) for _ in range(2)
         )
@@ -133,7 +137,7 @@ class _Trial:
             values = np.array(_COUNT)
             if name in shaped:
                 shape = job.program.extents.get(name, Extent.ELEMENT).shape(_SHAPE)
-                shape = (len(_ROWS), _SHAPE[1]) if name in compact else shape
+                shape = (len(self._expected[0]), _SHAPE[1]) if name in compact else shape
                 values = _numbers(shape[0] * shape[1], len(self._expected)).reshape(shape)
             positions[name] = len(self._expected)
             self._expected.append(torch.from_numpy(values).to(tensors[name].dtype))
@@ -151,6 +155,11 @@ def _numbers(count: int, start: int) -> np.ndarray:
     """Scattered between 0.25 and 0.75, where a rate, a decay and a variance all make sense."""
     fractions = (np.arange(count) * 0.618034 + start * 0.414214) % 1
     return np.asarray(0.25 + 0.5 * fractions)
+
+
+def _shifted(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy that begins one element past an aligned address."""
+    return tensor.new_empty(tensor.numel() + 1)[1:].view(tensor.shape).copy_(tensor)
 
 
 def _compare(actual: np.ndarray, expected: np.ndarray, tolerance: float, what: str) -> None:

@@ -2,7 +2,7 @@
 
 find the chunk's entry, and branch on its kind:
     compute the per-tensor values, in float64
-    for each whole tile, if all the tensors are aligned, and then for each other tile:
+    for each whole tile, if the tensors that it stores are aligned, and then for each other tile:
         load, compute, and store or add to the sums
     if this is the entry's last chunk to finish:
         add up the chunks' sums, or advance the counter that the others have by now read
@@ -111,6 +111,7 @@ class _KindWriter:
         self._kind = kind
         self._numbers = {name: number for number, name in enumerate(kind.tensors)}
         self._dtypes = dict(zip(kind.tensors, kind.dtypes, strict=True))
+        self._if_unaligned: dict[str, str] = {}  # the other place of each tensor that is only read
         # Half a tile is still 16 bytes of float32 for each thread. It takes fewer registers, and
         # spares mixed dtypes a trip through shared memory to be stored.
         widest = max(self._dtypes[name].itemsize for name in kind.sweep.swept)
@@ -152,7 +153,10 @@ class _KindWriter:
 
     def _run_dense(self) -> None:
         write, sweep = self._write, self._kind.sweep
-        low_bits = " | ".join(f"address{self._numbers[name]}" for name in sweep.swept)
+        # A gradient may lie anywhere in a bucket, which must not make the other tensors slow.
+        stored = {*(name for name, _ in sweep.stores), *sweep.quantised}
+        addresses = [f"address{self._numbers[name]}" for name in sweep.swept if name in stored]
+        low_bits = " | ".join(addresses) or "start"
         write(f"aligned = (({low_bits}) & {_ALIGNMENT - 1}) == 0")
         if sweep.quantised:
             self._read_sizes()
@@ -171,7 +175,9 @@ class _KindWriter:
             wide[name] = f"{self._pointer(name)} + (start + at) // {BLOCK}"
         with write.block(f"for tile in range(0, whole, {self._tile})"):
             write(f"at = tile + tl.arange(0, {self._tile})")
+            self._if_unaligned = {name: at for name, at in narrow.items() if name not in stored}
             self._run_elements(sweep, "v", wide, element="start + at")
+            self._if_unaligned = {}
         if sweep.quantised:
             self._run_rows(first="whole")
             return
@@ -298,6 +304,11 @@ class _KindWriter:
         write, dtypes, precision = self._write, self._dtypes, self._precision(sweep)
 
         def load(name: str) -> str:
+            if name in self._if_unaligned:  # masks, since the compiler would merge two branches
+                fits = f"(address{self._numbers[name]} & {_ALIGNMENT - 1}) == 0"
+                wide = f"tl.load({places[name]}, mask={fits}, other=0)"
+                narrow = f"tl.load({self._if_unaligned[name]}, mask=~({fits}), other=0)"
+                return f"tl.where({fits}, {wide}, {narrow})"
             return f"tl.load({places[name]}{', mask=inside, other=0' if masked else ''})"
 
         # Loads first, to be in flight together: the compiler moves none across a division's branch.
