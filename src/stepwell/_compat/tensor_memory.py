@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-TENSOR_BYTES = 176  # of a C++ tensor, at least
+TENSOR_BYTES = 184  # of a C++ tensor in torch 2.11, and of the block that a later one is given
 INLINE_DIMS = 5  # the sizes and strides of a tensor with more are elsewhere
 FORM_BYTES = 5  # the dtype's number in two, then the device's type, its index, and that it has one
 
