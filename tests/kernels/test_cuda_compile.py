@@ -11,7 +11,7 @@ from tests.kernels.interpreter import triton
 from tests.optim.cases import ALL_OPTIONS, CASES, train
 from tests.optim.test_rows_and_columns import Means, RowWise
 
-RULES = {case.name: case for case in CASES if "convention" not in case.settings}
+RULES = {c.name: c for c in CASES if c.settings.keys().isdisjoint(["convention", "row_wise"])}
 
 
 @pytest.fixture(autouse=True)
