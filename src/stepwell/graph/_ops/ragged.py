@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from stepwell._devices import widened
 from stepwell.graph._ops._arrays import Ints, as_array, row_lengths, row_splits, sparse_layout
 from stepwell.graph._ops._checks import check_indices
 from stepwell.graph._ops.table import op
@@ -83,7 +84,7 @@ def ranges(
     starts, limits, deltas = map(torch.ravel, torch.broadcast_tensors(starts, limits, deltas))
     if not deltas.all():
         raise ValueError("a range cannot have steps of 0")
-    lengths = as_array(((limits - starts).double() / deltas).ceil().clamp_min(0).long())
+    lengths = as_array((widened(limits - starts) / deltas).ceil().clamp_min(0).long())
     rows, steps = sparse_layout(lengths)[0].to(starts.device).unbind(1)
     return row_splits(lengths, Tsplits), starts[rows] + deltas[rows] * steps.to(starts.dtype)
 
