@@ -8,10 +8,11 @@ INSTALL := pip install --quiet --no-compile
 PIP := $(BIN)/python -m $(INSTALL) --constraint constraints.txt
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: train test test-cuda test-versions test-oldest test-newest lint bench
+.PHONY: train test test-cuda test-versions test-oldest test-newest lint docs bench
 
 train: .venv/installed
-	$(BIN)/stepwell train $(ARGS)
+	$(BIN)/stepwell train $(or $(ARGS),--dir runs/digits)
+	@echo "To have the stepwell command on your path: . $(BIN)/activate"
 
 test: .venv/installed-dev
 	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist loadfile $(ARGS)
@@ -42,12 +43,15 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+docs: .venv/installed-dev
+	$(BIN)/mkdocs $(or $(ARGS),build) --strict
+
 bench: .venv/installed-bench
 	$(BIN)/python -m benchmarks $(ARGS)
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(PIP) --editable .
+	$(PIP) --editable ".[plot]"
 	touch $@
 
 .venv/installed-%: requirements/%.txt .venv/installed

@@ -1,4 +1,7 @@
-"""A training library for PyTorch. Each part, and torch itself, is loaded on first use."""
+"""A training library for PyTorch: the session, its hooks, and ways to read its checkpoints.
+
+Each part, and torch itself, is loaded on first use.
+"""
 
 import importlib
 from typing import TYPE_CHECKING

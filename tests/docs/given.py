@@ -33,6 +33,12 @@ LEFT_OUT = {
     ("monitored-sessions.md", "Server(cluster"): "It needs a cluster",
     ("parameter-servers.md", "Server(cluster"): "It needs a cluster",
 }
+# The same for the examples in docstrings.
+EXAMPLES_LEFT_OUT = {
+    "sw.data.resume_from_state": "It needs the reader's own stream",
+    "sw.distributed.Server": "It needs a cluster",
+    "sw.distributed.use_servers": "It needs a cluster",
+}
 SET_UPS = {}
 
 
@@ -63,7 +69,12 @@ def train(folder, names, *hooks, **others):
     model = names["model"]
     models = dict(generator=model, **others) if others else model
     with sw.Session(
-        folder, model=models, optimizer=names["optimizer"], data=names["loader"], hooks=hooks
+        folder,
+        model=models,
+        optimizer=names["optimizer"],
+        data=names["loader"],
+        hooks=hooks,
+        max_steps=3,
     ) as session:
         for x, y in session:
             session.minimize(F.cross_entropy(model(x), y))
@@ -285,3 +296,20 @@ def a_keras_model():
 def a_graph():
     shutil.copytree(recorded_training.prefix("mlp").parent, "old_run")
     return usual(loader=[(torch.randn(3, 3), torch.tensor([1, 2, 1]))] * 4)
+
+
+def for_example(text):
+    """The names, and the files, that a docstring's example takes for granted."""
+    if "clicks-" in text:
+        return clicks()
+    if "old_estimator" in text:
+        return an_estimators_folder()
+    if "saved_model" in text:
+        return a_keras_model()
+    if "import_run" in text:
+        return a_graph()
+    if "old_run" in text:
+        return ported()
+    if '"runs' in text and "Session(" not in text:
+        return a_finished_run()
+    return usual()

@@ -7,7 +7,7 @@ import textwrap
 
 from tests.helpers import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
 FENCED = re.compile(r"^( *)```(\w*)\n(.*?)^\1```$", re.DOTALL | re.MULTILINE)
 
 
@@ -30,6 +30,8 @@ class Block:
 
 
 def blocks(page, *languages):
+    if page.parent.name == "api":  # signatures, and examples that test_docstrings.py runs
+        return []
     text = page.read_text(encoding="utf-8")
     return [
         Block(

@@ -1,4 +1,4 @@
-"""Writes docs/reference/reference.md from the code: `python -m tests.docs.reference`."""
+"""Writes the reference from the docstrings: `python -m tests.docs.reference`."""
 
 import inspect
 import re
@@ -6,20 +6,24 @@ import re
 from google.protobuf.message import Message
 
 import stepwell
+from tests.docs import api_pages
 from tests.helpers import ROOT
 from tests.test_public_surface import describe, signature
 
-REFERENCE = ROOT / "docs" / "reference" / "reference.md"
+FOLDER = ROOT / "docs" / "reference"
+NOTICE = "<!-- Written by `python -m tests.docs.reference`. Edit the docstrings instead. -->\n\n"
 INTRODUCTION = """\
-<!-- Written by `python -m tests.docs.reference`. Edit the docstrings instead. -->
+# All names
 
-# Reference
+These are the public names, after `import stepwell as sw`. All others are private. `help()` shows
+the same text as the pages that are linked here. The `stepwell` command has
+[its own page](command.md).
 
-Every public name, after `import stepwell as sw`. Each links to the page that explains it. All other
-names are private. An optimizer's `**options` are
-[the same for all](../start/optimizers.md#options), and the
-`stepwell` command has [its own page](command.md).
-"""
+| Module | Names |
+|---|---|"""
+V1 = """\
+Each of these has the arguments and the meaning of its namesake in TensorFlow 1.15, and links to the
+page that says what differs."""
 
 # By the name, or else by the longest start of the module that defines it.
 PAGE_OF = {
@@ -151,16 +155,38 @@ def sections(path, module, listed):
         else:
             listed[value] = f"{path}.{name}"
             lines.append(entry(name, value))
-    text = [f"## `{path}`", "\n".join(lines), f"Also here: {', '.join(again)}." * bool(again)]
+    text = [
+        f"## `{path}`",
+        V1 * (path == "sw.v1"),
+        "\n".join(lines),
+        f"Also here: {', '.join(again)}." * bool(again),
+    ]
     yield "\n\n".join(filter(None, text)) + "\n"
     for name, value in values.items():
         if inspect.ismodule(value):
             yield from sections(f"{path}.{name}", value, listed)
 
 
+def guide_to(name, value):
+    link = page_of(name, value)
+    text = (FOLDER / link.partition("#")[0]).read_text(encoding="utf-8")
+    title = re.search("^# (.*)", text, re.MULTILINE)[1]
+    return f"See also [{title}](../{link.removeprefix('../reference/')})."
+
+
 def reference():
-    return "\n".join([INTRODUCTION, *sections("sw", stepwell, {})])
+    """The text of each generated page, by its path."""
+    pages, rows, listed = {}, [], {}
+    for module, names in api_pages.by_module().items():
+        pages[FOLDER / "api" / f"{module}.md"] = api_pages.page(module, names, guide_to)
+        links = (f"[`{name}`](api/{module}.md#{name.lower()})" for name in names)
+        rows.append(f"| [`{module}`](api/{module}.md) | {', '.join(links)} |")
+        listed |= {value: f"{module}.{name}" for name, value in names.items()}
+    index = [INTRODUCTION, *rows, "", *sections("sw.v1", stepwell.v1, listed)]
+    pages[FOLDER / "reference.md"] = "\n".join(index)
+    return {path: NOTICE + text for path, text in pages.items()}
 
 
 if __name__ == "__main__":
-    REFERENCE.write_text(reference(), encoding="utf-8")
+    for path, text in reference().items():
+        path.write_text(text, encoding="utf-8")

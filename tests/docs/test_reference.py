@@ -4,13 +4,14 @@ import re
 
 import stepwell as sw
 from tests.docs.pages import prose
-from tests.docs.reference import REFERENCE, reference
+from tests.docs.reference import FOLDER, reference
 from tests.helpers import ROOT
 from tests.oracle import ANSWERS
 
 
 def test_the_reference_is_current():
-    current = REFERENCE.read_text(encoding="utf-8")
+    files = [FOLDER / "reference.md", *(FOLDER / "api").iterdir()]
+    current = {file: file.read_text(encoding="utf-8") for file in files}
     assert current == reference(), "run `python -m tests.docs.reference`"
 
 

@@ -142,8 +142,11 @@ class Run:
             GraphError: A name is unknown, or the outputs need other inputs or unsupported ops.
 
         Example:
+            >>> run = sw.graph.import_run("old_estimator")
             >>> model = run.module(run.features, run.losses)
-            >>> loss = model(**batch)
+            >>> data = sw.data.TFRecordDataset("train.tfrecord", batch_size=8,
+            ...                                features=run.features)
+            >>> loss = model(**next(iter(data)))
         """
         imported, names = self._imported, _names("inputs", inputs)
         fetched = [(name, resolve(imported.graph, name)) for name in _names("outputs", outputs)]
@@ -180,7 +183,7 @@ class Run:
 
         Example:
             >>> model = sw.graph.import_run("saved_model").signature("serving_default")
-            >>> model(image=images)["logits"]
+            >>> y = model(x=torch.randn(4, 6, 6, 2))["y"]
         """
         imported, signatures = self._imported, self.signatures
         if name not in signatures:

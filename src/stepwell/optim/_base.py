@@ -197,7 +197,7 @@ class FusedOptimizer(Optimizer):
         Example:
             >>> optimizer = sw.optim.AdamW(model.parameters(), update_clip_norm=1.0)
             >>> optimizer.step_in_backward()
-            >>> model(inputs).sum().backward()
+            >>> model(x).sum().backward()
             >>> optimizer.step()
         """
         self._check_between_steps("step_in_backward()")

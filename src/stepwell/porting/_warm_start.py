@@ -26,18 +26,35 @@ def init_from_checkpoint(
     example: object = None,
     flatten: Stated | None = None,
 ) -> WarmStart:
-    """Copy a checkpoint's weights and buffers into `model`. On an error nothing is changed.
+    """Copy a checkpoint's weights and buffers into a model, without optimizer state or step.
 
-    `model` is a module, or a dict from the checkpoint's names to tensors and from its scopes to
-    modules. `assignment_map` takes names or scopes in the checkpoint to those in the model, and
-    then only these are loaded. A variable that is missing or does not fit is an error; with
-    `partial` it is left as it is. With `averaged`, moving averages take their weights' place.
+    Call it in a session's `init=`, so that it runs only when there is nothing to resume. From
+    TensorFlow's format, layers are converted as by `stepwell.porting.load`.
 
-    The checkpoint may also be a safetensors file, or a folder that `save_pretrained` wrote, with
-    shards or a peft adapter.
+    Args:
+        ckpt_dir_or_file: A run's folder, which stands for its newest checkpoint that verifies; one
+            checkpoint; or a file in one. TensorFlow's checkpoints and SavedModels will do too, and
+            so will a safetensors file or a folder from `save_pretrained`.
+        model: A module, or a dict from the checkpoint's scopes to modules and from its names to
+            tensors. Such bare tensors are copied unchanged.
+        assignment_map: Takes names or scopes in the checkpoint to those in the model, and then only
+            these are loaded. The narrowest entry decides, and "" is the whole model.
+        partial: Whether to leave a variable as it is if it is missing or does not fit.
+        averaged: Whether to take the moving average of each weight that has one.
+        example: For TensorFlow's format: an input for the model, as for `stepwell.porting.load`.
+        flatten: For TensorFlow's format: the layers that take a flattened feature map, likewise.
 
-    From TensorFlow's format, modules are filled as by `stepwell.porting.load`, which explains
-    `example` and `flatten`. Bare tensors are copied unchanged.
+    Returns:
+        A report of what was loaded and what was not.
+
+    Raises:
+        CheckpointError: If a variable is missing or does not fit, or nothing is loaded. The model
+            is then unchanged.
+
+    Example:
+        >>> report = sw.init_from_checkpoint("runs/first", model, partial=True)
+        >>> report.skipped
+        {}
     """
     partial = flag("partial", partial)
     if isinstance(assignment_map, Mapping) and not assignment_map:

@@ -22,10 +22,18 @@ from stepwell.summary._writer import Writer
 
 
 class EventWriter(Writer):
-    """Writes a TensorBoard event file in `directory`, from the first value on.
+    """Writes a TensorBoard event file, without TensorBoard or TensorFlow.
 
-    On a disk nothing is buffered: once a call has returned, its value is there to read and
-    survives a kill. To a URL, values are uploaded within ten seconds, and by `flush` and `close`.
+    On a disk nothing is buffered: once a call has returned, its value is there to read and survives
+    a kill. To a URL, values are uploaded within ten seconds, and by `flush` and `close`.
+
+    Args:
+        directory: Where the file is made, at the first value. TensorBoard shows a folder as one
+            run, so give each writer its own.
+
+    Example:
+        >>> with sw.summary.EventWriter("runs/first/validation") as writer:
+        ...     writer.scalar("accuracy", 0.97, step=100)
     """
 
     _suffix = ""  # of the file's name

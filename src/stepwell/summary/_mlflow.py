@@ -59,7 +59,13 @@ class MLflowWriter(TrackerWriter):
         self._repeats: set[tuple[str, int, float]] = set()  # what it has of the steps undone
 
     def scalar(self, name: str, value: Any, step: int) -> None:
-        """Record a number. Values are sent every few seconds, and by `flush` and `close`."""
+        """Record a number. Values are sent every few seconds, and by `flush` and `close`.
+
+        Args:
+            name: The curve's name.
+            value: A number, or a tensor of one element.
+            step: The step that it belongs to.
+        """
         key, number, step = _key(name), scalar_of(name, value), integer("step", step)
         with self._sending():
             if (key, step, number) not in self._repeats:
@@ -69,13 +75,23 @@ class MLflowWriter(TrackerWriter):
                 self._send()
 
     def image(self, name: str, image: Any, step: int) -> None:
-        """Record a picture, as `EventWriter.image` takes it."""
+        """Record a picture.
+
+        Args:
+            name: The name to show it under.
+            image: A tensor or an array, as `EventWriter.image` takes it.
+            step: The step that it belongs to.
+        """
         pixels = pixels_of(name, image)
         with self._sending():
             self._client.log_image(self.run_id, pixels, key=_key(name), step=step, synchronous=True)
 
     def rewind(self, step: int) -> None:
-        """Training starts again at `step`."""
+        """Training starts again.
+
+        Args:
+            step: The first step that may be repeated.
+        """
         with self._sending():
             self._unsent = [metric for metric in self._unsent if metric.step < step]
             self._send()

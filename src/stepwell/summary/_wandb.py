@@ -42,17 +42,35 @@ class WandbWriter(TrackerWriter):
         self._row: dict[str, Any] = {}  # the values of one step
 
     def scalar(self, name: str, value: Any, step: int) -> None:
-        """Record a number. A step's values are sent together, once a later one has any."""
+        """Record a number. A step's values are sent together, once a later one has any.
+
+        Args:
+            name: The curve's name.
+            value: A number, or a tensor of one element.
+            step: The step that it belongs to.
+        """
         self._add(name, scalar_of(name, value), step)
 
     def histogram(self, name: str, values: Any, step: int) -> None:
-        """Record how the finite ones among `values` are spread."""
+        """Record how the finite ones among `values` are spread.
+
+        Args:
+            name: The histogram's name.
+            values: A tensor, an array or a list.
+            step: The step that it belongs to.
+        """
         flat = torch.as_tensor(values).detach().to_dense().flatten().cpu().double()
         if len(finite := flat[flat.isfinite()]):
             self._add(name, self._library.Histogram(finite.numpy()), step)
 
     def image(self, name: str, image: Any, step: int) -> None:
-        """Record a picture, as `EventWriter.image` takes it."""
+        """Record a picture.
+
+        Args:
+            name: The name to show it under.
+            image: A tensor or an array, as `EventWriter.image` takes it.
+            step: The step that it belongs to.
+        """
         self._add(name, self._library.Image(pixels_of(name, image)), step)
 
     def flush(self) -> None:

@@ -32,7 +32,13 @@ class Writer:
         """
 
     def image(self, name: str, image: Tensor, step: int) -> None:
-        """Record a picture. A session gives bytes of shape [3 or 4, height, width]."""
+        """Record a picture.
+
+        Args:
+            name: The name to show it under.
+            image: A session gives bytes of shape [3 or 4, height, width].
+            step: The step that it belongs to.
+        """
 
     def rewind(self, step: int) -> None:
         """Training starts, or starts again after a restart or a rollback.

@@ -40,21 +40,38 @@ class Cursor:
 
 
 class TFRecordDataset(IterableDataset[Batch]):
-    """Batches of Examples or SequenceExamples, as dicts. In a DataLoader, use `batch_size=None`.
+    """Reads TFRecord files of Examples or SequenceExamples into batches, which are dicts.
+
+    It parses in compiled code on threads, splits itself among ranks and workers, and resumes
+    exactly. In a DataLoader, give it `batch_size=None`.
 
     Args:
         files: A path, a folder, a pattern, or a list of them. Any may be a URL.
-        batch_size: Records in a batch, on each rank.
-        features: A `FixedLen` or `VarLen` for each name, or the names to keep. By default all are
-            read, as the first `infer_records` records suggest.
-        drop_last: Leave out a last, partial batch.
-        shuffle: Shuffle the files, and `shuffle_buffer` records at a time, by `seed` and the epoch.
-        rank, world_size: The share to read. By default those of `torch.distributed`.
+        batch_size: The number of records in a batch, on each rank.
+        features: A `FixedLen` or a `VarLen` for each name, or just the names to keep. By default
+            all are read, in forms that are inferred.
+        infer_records: How many records, of up to four files, those forms are inferred from.
+        drop_last: Whether to leave out a last, partial batch.
+        shuffle: Whether to shuffle the files, and the records within a buffer.
+        shuffle_buffer: How many records are shuffled at a time.
+        seed: Decides the shuffled order, together with the epoch.
+        rank: Which share of the data to read. By default it is `torch.distributed`'s rank.
+        world_size: The number of shares. By default it is `torch.distributed`'s.
         shard_by: Whether ranks take "records" in turn, or whole "files".
-        threads: How many read and parse ahead. With 0 the caller does.
+        threads: How many threads read and parse ahead. With 0 the caller does. By default it is the
+            number of cores, up to 4, and 0 in a loader's worker.
         prefetch: How many jobs may be ahead. A job is a batch, or several if they are small.
-        on_damage: "raise", or "skip" to log damage and count it in `skipped`.
-        max_record_bytes, max_nesting: The limits on a record's size, and on its nested groups.
+        on_damage: "raise", or "skip" to log damaged records and count them in `skipped`.
+        max_record_bytes: The limit on a record's size.
+        max_nesting: The limit on nested groups in a record's unknown fields.
+
+    Raises:
+        DataError: While reading, if a record is damaged or does not fit `features`.
+
+    Example:
+        >>> dataset = sw.data.TFRecordDataset("clicks-*.tfrecord", batch_size=2)
+        >>> next(iter(dataset))["hour"]
+        tensor([7, 9])
     """
 
     def __init__(

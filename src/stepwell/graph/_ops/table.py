@@ -34,12 +34,21 @@ _VALUE_TYPES = ("T", "Tparams", "Tvalues", "dtype")  # the attributes that can n
 
 
 def register_op(*names: str, random: bool = False) -> Callable[[_F], _F]:
-    """Decorate a function to have it run TensorFlow's ops of these names, in place of any other.
+    """Decorate a function to have it run one of TensorFlow's ops in imported graphs.
 
-    Its positional parameters get the node's inputs, and its keyword-only ones the attributes of
-    the same names; one annotated with `Literal` allows only those values. It returns a tensor, or
-    a tuple of them, and changes no input. Unless `random`, a call on constants is made only once.
-    Strings come and go as NumPy arrays of `bytes` objects.
+    Its positional parameters get the node's inputs, and its keyword-only ones the attributes of the
+    same names; one annotated with `Literal` allows only those values. It returns a tensor, or a
+    tuple of them, and changes no input. Strings come and go as NumPy arrays of `bytes` objects.
+
+    Args:
+        *names: The ops that it runs, in place of any other function.
+        random: Whether its results differ from call to call. Otherwise a call on constants is made
+            only once.
+
+    Example:
+        >>> @sw.graph.register_op("ScaledTanh")
+        ... def scaled_tanh(x, *, scale=1.0):
+        ...     return scale * torch.tanh(x)
     """
     if not names or not all(isinstance(name, str) for name in names):
         raise TypeError(f"register_op takes the names of ops, as in @register_op('Erf'): {names!r}")

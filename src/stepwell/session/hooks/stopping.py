@@ -84,9 +84,14 @@ class StopAfter(Hook):
 
 
 class StopOnFile(Hook):
-    """Stops while a file exists. A relative path is taken from the run's folder, if it has one.
+    """Pauses the run while a file exists, so that anyone who can write to its folder can stop it.
 
-    A URL is looked at when the run starts, and then every ten seconds in the background.
+    Args:
+        path: The file. A relative path starts at the run's folder, if it has one. A URL is looked
+            at when the run starts, and then every ten seconds in the background.
+
+    Example:
+        >>> hook = sw.hooks.StopOnFile()  # later: touch runs/first/STOP
     """
 
     _remote: RemoteFlag | None = None

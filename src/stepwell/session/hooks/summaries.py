@@ -83,7 +83,8 @@ class Summaries(Hook):
             image: A tensor or an array, as `stepwell.summary.EventWriter.image` takes it.
 
         Example:
-            >>> summaries.image("samples", generator(noise).sigmoid())
+            >>> summaries = sw.hooks.Summaries()  # give it to the session in hooks=
+            >>> summaries.image("samples", torch.rand(16, 3, 8, 8))
         """
         if self._session is not None:
             self._output.image(name, image, self._session.step)
