@@ -7,6 +7,7 @@ import torch
 from stepwell.optim import _quantised_slots
 from stepwell.optim._interface import slots_of
 from stepwell.optim.rules import mean, on_matrices, sqrt
+from tests.device import device
 from tests.optim.cases import all_parameters
 
 EIGHT = dict(state_dtype=torch.int8)
@@ -20,7 +21,7 @@ def small_ones_too():
 
 def tensors(*shapes, dtype=torch.float32):
     generator = torch.Generator().manual_seed(1)
-    return [torch.randn(shape, generator=generator).to(dtype) for shape in shapes]
+    return [torch.randn(shape, generator=generator).to(device(), dtype) for shape in shapes]
 
 
 def numbers(optimizer):

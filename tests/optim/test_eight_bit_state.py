@@ -30,6 +30,7 @@ def bytes_of(slots):
     return sum(each.nbytes for each in slots.values())
 
 
+@pytest.mark.any_device
 @every_case
 def test_every_rule_stays_near_float32_or_says_why_it_cannot(case):
     if case.name in ("Ftrl", "AdagradDA") or case.settings.get("centered"):
@@ -63,8 +64,11 @@ def test_only_large_real_tensors_with_wide_rows_are_quantised():
     optimizer = train(sw.optim.Adam(params, **EIGHT), 1)
     each = [round(bytes_of(optimizer.state[param]) / param.numel(), 2) for param in params]
     assert each == [2.06, 2.06, 8, 8, 16]
+    with pytest.warns(UserWarning, match=r"shape \(524288, 2\), stay float32.*at least 8"):
+        train(sw.optim.Adagrad([torch.zeros(1 << 19, 2)], **EIGHT), 1)
 
 
+@pytest.mark.any_device
 def test_slow_decay_is_not_lost():
     (param,) = tensors((64, 64))
     optimizer = train(sw.optim.Adam([param], **EIGHT), 20)
@@ -90,6 +94,7 @@ def test_gradients_of_many_sizes_in_a_block_all_move_their_weights_as_in_float32
     assert_close(*moved, rtol=0.15, atol=0)
 
 
+@pytest.mark.any_device
 @pytest.mark.parametrize("bad", [math.nan, math.inf, 1e25])
 def test_a_bad_gradient_spoils_no_neighbour(bad):
     results = []
@@ -136,6 +141,7 @@ def test_slots_updated_entry_by_entry_are_float32_also_after_a_resume(shape):
     assert_same_bits(everything(step(resumed)), everything(step(whole)))
 
 
+@pytest.mark.any_device
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_resume_has_the_same_bits_at_any_thread_count(dtype):
     def make():
@@ -183,6 +189,7 @@ def test_torch_never_takes_codes_for_numbers():
         theirs.step()
 
 
+@pytest.mark.any_device
 def test_slots_follow_a_parameter_to_another_layout_or_dtype():
     (param,) = tensors((8, 64, 3, 3))
     optimizer = train(sw.optim.SGD([param], 0.1, momentum=1, **EIGHT), 1)
@@ -212,3 +219,12 @@ def test_codes_and_scales_that_do_not_fit_are_refused(damage):
     damage(next(iter(optimizer.state.values())))
     with pytest.raises(ValueError, match="'sum' of parameter 0"):
         train(optimizer, 1)
+
+
+def test_tensorflow_gets_the_numbers_and_gives_them_back(tmp_path):
+    model = torch.nn.Linear(64, 64, bias=False)
+    saved, loaded = (sw.optim.Adam(model.parameters(), **EIGHT) for _ in range(2))
+    report = sw.porting.save(tmp_path / "model.ckpt", model, optimizer=train(saved, 2), step=2)
+    sw.porting.load(report.path, model, optimizer=train(loaded, [5]))
+    assert "exp_avg:codes" in loaded.state[model.weight]
+    assert_close(numbers(loaded), numbers(saved), rtol=0.07, atol=0.005)

@@ -11,6 +11,7 @@ import stepwell as sw
 from stepwell.errors import StepwellError
 from stepwell.optim import _in_backward
 from stepwell.optim.rules import on_matrices
+from tests.device import device
 from tests.helpers import assert_same_bits
 from tests.optim.cases import all_parameters, every_case, everything
 from tests.optim.lean import BOTH, small_ones_too
@@ -31,10 +32,10 @@ class Model(nn.Module):
         self.table, self.tied = nn.Embedding(10, 16, sparse=True), nn.Embedding(10, 16)
         self.layers = nn.ModuleList(nn.Linear(16, 16) for _ in range(4))
         self.unused, self.norm = nn.Linear(16, 16), nn.BatchNorm1d(16)
-        self.to(dtype)
+        self.to(device(), dtype)
 
     def forward(self, step):
-        ids = torch.arange(6) * (step + 1) % 10
+        ids = torch.arange(6, device=device()) * (step + 1) % 10
         x = self.norm(self.table(ids) + self.tied(ids))
         for layer in self.layers[step % 2 :]:
             x = checkpoint(lambda x, layer=layer: layer(layer(x).tanh()), x, use_reentrant=False)
@@ -67,6 +68,7 @@ def test_every_rule_has_the_bits_of_an_ordinary_step(case):
     )
 
 
+@pytest.mark.any_device
 def test_so_has_every_option_that_is_allowed():
     def make(model):
         options = dict(ema_decay=0.9, ema_warmup=True, update_clip_norm=0.1, clip_value=0.5)
@@ -124,6 +126,32 @@ def test_parameters_that_join_later_are_served_at_once_and_then_hooked():
         optimizer.step()
         optimizer.zero_grad()
         assert not any(map(torch.equal, before, all_parameters(optimizer)))
+
+
+def test_lazy_layers_are_hooked_once_they_have_weights():
+    optimizer = sw.optim.Adam((layer := nn.LazyLinear(3)).parameters())
+    optimizer.step_in_backward()
+    for step in range(2):
+        layer(torch.ones(2)).sum().backward()
+        assert (layer.weight.grad is None) == bool(step)
+        optimizer.step()
+        optimizer.zero_grad()
+    assert optimizer.state[layer.weight]["step"] == 2
+
+
+def test_the_first_step_after_loading_has_the_loaded_settings_and_groups():
+    model, optimizer = started()
+    optimizer.add_param_group({"params": [extra := torch.ones(3, requires_grad=True)]})
+    (model(0) + extra.sum()).backward()
+    optimizer.step()
+    del optimizer.param_groups[1], optimizer.state[extra]
+    saved = optimizer.state_dict()
+    saved["param_groups"][0]["lr"] = 0.0
+    optimizer.load_state_dict(saved)
+    before = copy.deepcopy([extra, *model.parameters()])
+    (model(0) + extra.sum()).backward()
+    optimizer.step()
+    assert_same_bits([extra, *model.parameters()], before)
 
 
 @pytest.mark.parametrize("option", [dict(clip_norm=1), dict(skip_nonfinite=True)])

@@ -15,6 +15,7 @@ def halves(*shapes):
     return tensors(*shapes, dtype=torch.bfloat16)
 
 
+@pytest.mark.any_device
 @every_case
 def test_32_bits_are_a_float32_master_copy(case):
     params = halves((20, 33), (3, 5))

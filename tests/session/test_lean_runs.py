@@ -28,7 +28,7 @@ def _every_gradient_at_once():
 def made(folder=None, *, in_backward=True, options=BOTH, **settings):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(70, 64), nn.Tanh(), nn.Linear(64, 1)).bfloat16()
-    optimizer = sw.optim.AdamW(model.parameters(), 0.01, **options)
+    optimizer = sw.optim.AdamW(model.parameters(), lambda step: 0.01 / (1 + step), **options)
     optimizer.step_in_backward(in_backward)
     data = list(torch.randn(6, 4, 70).bfloat16())
     settings = dict(data=data, max_steps=6, progress=False, summaries=False) | settings
@@ -128,7 +128,7 @@ def test_a_run_goes_on_with_the_options_switched_on_or_off(tmp_path):
     torch.testing.assert_close(weights, trained()[0][0], rtol=0, atol=0.02)
 
 
-def test_tensorflows_format_keeps_the_codes_and_shows_the_numbers(tmp_path):
+def test_tensorflows_format_keeps_the_codes(tmp_path):
     def hooks():
         return [sw.hooks.Checkpointer(format="tensorflow")]
 
@@ -138,7 +138,7 @@ def test_tensorflows_format_keeps_the_codes_and_shows_the_numbers(tmp_path):
 
 @pytest.mark.filterwarnings("ignore:The .* was .* when")
 def test_the_stored_run_opens_with_the_numbers_that_it_had(tmp_path):
-    """It is `trained(folder, max_steps=3)`, with the optimizer's numbers of then beside it."""
+    """Beside it are the master weights and the decoded slots, as they were when it was saved."""
     model, optimizer, session = made(shutil.copytree(STORED / "run", tmp_path / "run"))
     with session:
         assert session.step == 3

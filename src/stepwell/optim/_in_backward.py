@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from stepwell._compat.autograd import after_backward
 from stepwell._compat.compiler import not_traced
@@ -44,9 +45,9 @@ class InBackward:
         check_alone(view.state, is_sharded=any(map(is_distributed, parameters_in(view.groups))))
         self._begin = weakref.WeakMethod(begin)
         self._lock = threading.Lock()  # each device's backward pass has its own thread
-        self._handles: list[Any] = []
+        self._handles: dict[Tensor, Any] = {}
         weakref.finalize(self, _remove, self._handles)
-        self._hooked: list[tuple[int, bool]] = []
+        self._followed: list[tuple[int, bool]] = []
         self.abandon_step()
         self._follow(view)
 
@@ -77,7 +78,6 @@ class InBackward:
         stepper, view = self._opened()
         if (settings := _settings(view.groups)) != self._settings:
             raise StepwellError(_changed_settings(self._settings, settings))
-        self._follow(view)
         rest, extras = {}, view.state.extras
         for member, gradient in zip(self._members, inputs.gradients, strict=True):
             if member.index in self._applied:
@@ -92,25 +92,28 @@ class InBackward:
         self.abandon_step()
 
     def _follow(self, view: OptimizerView) -> None:
-        """Hook the parameters that are new or no longer frozen. Until now, `step()` served them."""
-        params = parameters_in(view.groups)
-        hooked = [
-            *((id(g), True) for g in view.groups),
-            *((id(p), p.requires_grad) for p in params),
-        ]
-        if hooked == self._hooked:
-            return
-        self.remove()
-        self._hooked, self._members = hooked, list(members_of(view.groups))
-        self._stacks: dict[int, Hashable] | None = None
-        arrived = weakref.WeakMethod(self._arrived)
-        for index, param in enumerate(params):
-            if param.requires_grad:
-                hook = functools.partial(_call, arrived, index)
-                self._handles.append(param.register_post_accumulate_grad_hook(hook))
+        """Keep up with groups that were loaded or changed, and with weights that came to life.
 
-    def _arrived(self, index: int, param: Tensor) -> None:
+        A gradient that came before its hook did is left for `step()`.
+        """
+        params = parameters_in(view.groups)
+        followed = [(id(group), True) for group in view.groups]
+        followed += [(id(param), _is_trained(param)) for param in params]
+        if followed == self._followed:
+            return
+        self._followed, self._members = followed, list(members_of(view.groups))
+        self._indices = {member.param: member.index for member in self._members}
+        self._stacks: dict[int, Hashable] | None = None
+        hook = functools.partial(_call, weakref.WeakMethod(self._arrived))
+        for param in params:
+            if _is_trained(param) and param not in self._handles:
+                self._handles[param] = param.register_post_accumulate_grad_hook(hook)
+
+    def _arrived(self, param: Tensor) -> None:
         with self._lock:
+            self._opened()
+            if (index := self._indices.get(param)) is None:  # its group has been removed
+                return
             if index in self._applied:
                 raise StepwellError(_second_gradient(self._members[index]))
             for ready in self._with_its_stack(index):
@@ -132,9 +135,12 @@ class InBackward:
         return self._waiting.pop(stack) if len(arrived) == self._stack_sizes[stack] else ()
 
     def _find_stacks(self, view: OptimizerView) -> dict[int, Hashable]:
-        tracer, keys = Tracer(view), stack_keys(self._members, None)
-        trained = (member for member in self._members if member.param.requires_grad)
-        return {m.index: keys[m.index] for m in trained if tracer.trace(m).program.calls}
+        tracer = Tracer(view)
+        stacked = [
+            m for m in self._members if _is_trained(m.param) and tracer.trace(m).program.calls
+        ]
+        keys = stack_keys(self._members, None) if stacked else []
+        return {member.index: keys[member.index] for member in stacked}
 
     def _apply_all(self) -> None:
         with self._lock:
@@ -147,7 +153,6 @@ class InBackward:
     def _apply_bucket(self) -> None:
         stepper, view = self._opened()
         members = [self._members[index] for index in sorted(self._bucket)]
-        members = [member for member in members if member.param.grad is not None]
         stepper.update(view, Subset(members), [member.param.grad for member in members])
         for member in members:
             member.param.grad = None
@@ -160,17 +165,22 @@ class InBackward:
             assert begin is not None
             self._open = begin()
             self._settings = _settings(self._open[1].groups)
+            self._follow(self._open[1])
         return self._open
 
 
-def _call(method: Callable[[], Any], index: int, param: Tensor) -> None:
+def _is_trained(param: Tensor) -> bool:
+    return param.requires_grad and not is_lazy(param)
+
+
+def _call(method: Callable[[], Any], param: Tensor) -> None:
     if (arrived := method()) is not None:
-        arrived(index, param)
+        arrived(param)
 
 
-def _remove(handles: list[Any]) -> None:
+def _remove(handles: dict[Tensor, Any]) -> None:
     while handles:
-        handles.pop().remove()
+        handles.popitem()[1].remove()
 
 
 def _check_options(state: OptimizerState) -> None:

@@ -16,8 +16,13 @@ from stepwell.kernels.blockwise import scales_name
 from stepwell.kernels.values import SIZES
 from stepwell.optim import _tensors
 from stepwell.optim._extras import AVERAGE, EXTRAS
-from stepwell.optim._quantised_slots import codes_name, dequantised_state, quantised_names
-from stepwell.optim._slots import counter_device, new_rng_offset
+from stepwell.optim._quantised_slots import (
+    codes_name,
+    dequantised_state,
+    quantised_names,
+    warn_if_large,
+)
+from stepwell.optim._slots import SlotSpec, counter_device, new_rng_offset
 from stepwell.optim._trace import GRADIENT, RNG_OFFSET, WEIGHT, TracedStep
 from stepwell.optim._tracer import Tracer
 from stepwell.optim._view import Member, OptimizerView, members_of
@@ -88,7 +93,10 @@ def prepare_slots(view: OptimizerView, member: Member, traced: TracedStep) -> No
         plain = dequantised_state(param, slots, member.label)
         slots.clear()
         slots.update(plain)
+    wants_codes = view.state.options.state_dtype is torch.int8
     for key, spec in traced.slots.items():
+        if wants_codes and type(spec) is SlotSpec:
+            warn_if_large(param, member.label)
         initial = functools.partial(view.update_rule.initial_slot, key, param, member.group)
         old, what = slots.get(key), f"{key!r} of {member.label}"
         spec.prepare(param, slots, initial, what)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -21,6 +22,7 @@ from stepwell.optim._tensors import check_memory, unwrap
 _CODES = ":codes"
 # Smaller tensors, such as biases, hold a thousandth of a model. Narrower rows would save little.
 _FEWEST_ELEMENTS, _NARROWEST_ROW = 4096, 8
+_NOTICEABLE = 1 << 20
 
 FROM_SLOTS_ALONE = (
     "it computes each weight from the slots alone, so the weights would have only 8 bits too"
@@ -66,6 +68,17 @@ def is_quantised(param: Tensor, slots: Mapping[str, Any], kind: Kind | None) -> 
     if not quantised_names(slots) and _has_float_slots(param, slots):
         return False
     return can_quantise(param)
+
+
+def warn_if_large(param: Tensor, label: str) -> None:
+    """For a parameter whose slots are not in 8 bits, although they were asked to be."""
+    if param.numel() >= _NOTICEABLE and param.dtype.itemsize <= 4:
+        warnings.warn(
+            f"The slots of {label}, of shape {tuple(param.shape)}, stay float32 in spite of "
+            f"state_dtype=torch.int8. That needs rows of at least {_NARROWEST_ROW} elements, which "
+            "neither sharding nor a sparse gradient cuts up.",
+            stacklevel=2,
+        )
 
 
 def _has_float_slots(param: Tensor, slots: Mapping[str, Any]) -> bool:

@@ -172,7 +172,9 @@ def _slot(
 ) -> list[Tensor]:
     tensors = []
     for param in variable.tensors.values():
-        value = slots_of(optimizer, param).get(key)
+        # A session's checkpoint has 8-bit slots as they are, so it needs no decoded copies.
+        slots = slots_of(optimizer, param) if complete else optimizer.state.get(param, {})
+        value = slots.get(key)
         if value is None and complete:
             value = torch.zeros_like(param) + kind.initial(key, param)
         tensors += [] if value is None else [value]
