@@ -43,10 +43,10 @@ def test_traced_code_can_compute_with_real_tensors():
     assert exported.module()(torch.zeros(3)).tolist() == [0, 2, 4]
 
 
-def test_a_function_that_is_never_traced_loads_no_compiler():
+def test_a_function_that_is_not_traced_loads_no_compiler():
     code = """
         import sys
-        from stepwell._compat.compiler import never_traced
-        print(never_traced(lambda: "torch._dynamo" in sys.modules)())
+        from stepwell._compat.compiler import not_traced
+        print(not_traced(lambda: "torch._dynamo" in sys.modules)())
     """
     assert run_python(code) == "False"

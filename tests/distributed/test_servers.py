@@ -40,6 +40,10 @@ def sgd(model):
     return sw.optim.SGD(model.parameters(), SCHEDULE)
 
 
+def row_wise(model):
+    return sw.optim.Adagrad(model.parameters(), SCHEDULE, row_wise=True)
+
+
 class Steps(sw.hooks.PeriodicHook):
     def __init__(self, period):
         super().__init__(every_steps=period)
@@ -280,6 +284,8 @@ CLUSTER = dict(ps=["127.0.0.1:1", "127.0.0.1:2"], worker=["127.0.0.1:3", "127.0.
         (sgd, "round_robin", [[0, 1], [0], [1], [0], [1]]),
         (sgd, "by_size", [[0, 1], [0], [1], [1], [1]]),
         (lars, "by_size", [[0], [1], [1], [1], [1]]),  # its norm needs the whole table
+        (lambda model: sw.optim.Adafactor(model.parameters()), "by_size", [[0], *[[1]] * 4]),
+        (row_wise, "by_size", [[0, 1], [0], [1], [1], [1]]),
         (sgd, lambda name, _: int("bias" in name), [[0], [0], [1], [0], [1]]),
     ],
 )
@@ -287,6 +293,16 @@ def test_placement(make, placement, expected):
     replica = worker(CLUSTER, 1, model := Model(), make(model), placement=placement)
     assert [[p.server for p in pieces] for pieces in replica._link.layout.pieces] == expected
     assert list(replica.split(range(5))) == [1, 3]
+
+
+def test_a_split_tables_row_wise_sums_are_joined_again():
+    optimizer = row_wise(model := Model())
+    model.table(torch.tensor([7, 2, 7])).sum().backward()
+    optimizer.step()
+    sums = optimizer.state[model.table.weight]["sum"].clone()
+    layout = worker(CLUSTER, 0, model, optimizer)._link.layout
+    layout.take([layout.parts_for(server) for server in range(2)])
+    assert optimizer.state[model.table.weight]["sum"].equal(sums)
 
 
 def test_only_the_rows_in_use_are_sent():

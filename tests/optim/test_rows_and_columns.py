@@ -237,6 +237,15 @@ def test_matrices_are_stacked_by_shape_within_bounded_space(backend, monkeypatch
     assert optimizer.skipped_steps == 1
 
 
+def test_the_function_may_return_a_view_of_its_argument():
+    class Transposing(Custom):
+        def rule(self, w, g, s, h):
+            return on_matrices(lambda matrices: matrices.mT, g)
+
+    (param,) = all_parameters(train(Transposing(parameters([(4, 4)])), 1))
+    assert_same_bits(param, param.grad.T)
+
+
 def test_a_new_setting_reaches_the_function():
     changed, constant = Whole(parameters(), lr=0.0), Whole(parameters(), lr=0.0, power=3.0)
     for optimizer in (changed, constant):

@@ -129,6 +129,7 @@ def test_damage_in_a_slot_changes_nothing(tmp_path):
     [
         (optim.Adagrad, CheckpointError, "needs the slots Adagrad, but the variables have Adam"),
         (torch.optim.Rprop, ValueError, "no optimizer like Rprop"),
+        (lambda params: optim.Adagrad(params, row_wise=True), ValueError, "no row-wise sums"),
         (lambda _: optim.Adam(Cnn().parameters()), CheckpointError, "none of the loaded"),
         (lambda _: {"dense": "hidden"}, TypeError, "must be a torch.optim.Optimizer"),
     ],

@@ -1,7 +1,6 @@
 """Keeps `torch.compile` out of a function, and lets traced code compute with real tensors."""
 
 import functools
-import sys
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
@@ -16,7 +15,7 @@ try:  # which loads dynamo at the first call, where the public decorator takes s
 except ImportError:
     _disable, _compiler_at_work = torch.compiler.disable, object  # type: ignore[assignment]
 
-__all__ = ["as_traced_constant", "is_stand_in", "never_traced", "not_traced", "outside_the_trace"]
+__all__ = ["as_traced_constant", "is_stand_in", "not_traced", "outside_the_trace"]
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -31,17 +30,6 @@ def not_traced(function: Callable[_P, _R]) -> Callable[_P, _R]:
         if is_dynamo_compiling() or _compiler_at_work() is not None:
             return guarded(*args, **kwargs)
         return function(*args, **kwargs)
-
-    return call
-
-
-def never_traced(function: Callable[_P, _R]) -> Callable[_P, _R]:
-    """As `not_traced`, but a program that compiles nothing is spared the loading of dynamo."""
-    guarded: Callable[_P, _R] = _disable(function)
-
-    @functools.wraps(function)
-    def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:
-        return (guarded if "torch._dynamo" in sys.modules else function)(*args, **kwargs)
 
     return call
 

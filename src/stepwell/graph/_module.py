@@ -9,7 +9,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from stepwell._compat.compiler import never_traced, outside_the_trace
+from stepwell._compat.compiler import not_traced, outside_the_trace
 from stepwell._messages import listed
 from stepwell.errors import GraphError
 from stepwell.graph._devices import moved
@@ -79,7 +79,7 @@ class GraphModule(NamedInputs):
             outputs = self._run(self.training, given, None, torch.compiler.is_exporting())
         return self._returned(outputs)
 
-    @never_traced
+    @not_traced
     def _run(
         self, training: bool, values: Sequence[Any], held: Sequence[Tensor] | None, tracing: bool
     ) -> tuple[Any, ...]:

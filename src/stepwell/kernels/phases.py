@@ -99,4 +99,7 @@ class _CallOnMatrices:
                 f"The function of on_matrices() must return a tensor of the shape that it was "
                 f"given, {tuple(matrices.shape)}, got {found}"
             )
-        return tensors if result is tensors else result.reshape(tensors.shape).to(tensors.dtype)
+        if result is tensors:
+            return tensors
+        is_view = result.untyped_storage().data_ptr() == tensors.untyped_storage().data_ptr()
+        return result.reshape(tensors.shape).to(tensors.dtype, copy=is_view)

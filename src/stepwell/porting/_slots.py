@@ -69,6 +69,11 @@ class Slots:
                 f"TensorFlow has no optimizer like {type(optimizer).__name__}, so its state cannot "
                 f"be ported. These can: {', '.join(_TABLE)}, AdamW."
             )
+        if group.get("row_wise"):
+            raise ValueError(
+                "TensorFlow's Adagrad has no row-wise sums, so this optimizer's state cannot be "
+                "ported. Port only the weights, or do without row_wise."
+            )
         self._optimizer, self._group, self.kind = optimizer, group, kind
         self.like_tensorflow = bool(option_of(optimizer, "like_tensorflow"))
         self.name, slots = _TABLE[self.kind]
