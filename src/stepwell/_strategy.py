@@ -34,6 +34,7 @@ class StepStatus:
     due: Sequence[float] = ()  # flags of hooks' timers, each of which is set if any rank's is
     metrics: Mapping[str, Entry] = field(default_factory=dict)
     faults: Sequence[Fault] = ()  # at most one for each step, in order
+    provisional: Sequence[str] = ()  # names of metrics, which any rank may have marked so
     stop: str | None = None
     finish: str | None = None
     signal: int | None = None
@@ -83,6 +84,7 @@ class Strategy:
     rank = 0
     world_size = 1  # of the ranks that make each step together
     voting: Voting | None = None  # where there are several such
+    needs_backward = False  # whether other ranks wait within each backward pass
     owns_state = True  # False where another process initialises, saves and restores the run
     needs_checkpoint = False  # whether training must not start without one to go back to
     stop_reason: str | None = None  # set when another process has ended the run

@@ -11,6 +11,7 @@ from torch import nn
 
 import stepwell as sw
 from stepwell.distributed._gradients import all_reduce
+from stepwell.errors import StepwellError
 from stepwell.session import _rank_consensus
 from tests.device import standing_in
 from tests.distributed import ranks
@@ -103,6 +104,28 @@ def failing(folder):
         train(folder, hooks=[At(3, fail)])
 
 
+def best_step(folder, pause):
+    """Only the chief scores. At the pause its score is the best of all."""
+
+    class Score(sw.hooks.PeriodicHook):
+        def fire(self, session):
+            session.log(score={2: 3, 3: 0, 4: 2}.get(session.step, 5))
+
+    for steps in (3, 9)[not pause :]:
+        hooks = [Score(every_steps=2)] * (dist.get_rank() == 0)
+        train(folder, steps, hooks=[*hooks, sw.hooks.Checkpointer(keep_best="score")])
+    dist.barrier()
+    return sw.load_checkpoint(sw.best_checkpoint(folder)).step
+
+
+def constant_loss():
+    trained = sw.distributed.replicate(tagger())
+    optimizer = torch.optim.SGD(trained.parameters())
+    session = sw.Session(model=trained, optimizer=optimizer, progress=False)
+    with pytest.raises(StepwellError, match="pass the model's loss"), session:
+        session.run(session.minimize, torch.zeros(()), weight=0)
+
+
 def all_cases(root):
     found = {}
     for wrapper in WRAPPERS:
@@ -116,6 +139,8 @@ def all_cases(root):
         train(root / make.__name__, 4, make)
         found[make.__name__] = train(root / make.__name__, 9, make), train(None, 9, make)
     found["finishing"] = [finishing(root / f"finishing-{pause}", pause) for pause in (False, True)]
+    found["best"] = [best_step(root / f"best-{pause}", pause) for pause in (False, True)]
+    constant_loss()
     with mock.patch.object(_rank_consensus, "_FAILURE_SECONDS", 60):
         failing(root / "failing")
     return found
@@ -176,3 +201,7 @@ def test_one_rank_finishes_the_run_at_a_step_that_no_pause_moves(by_rank):
 
 def test_ranks_whose_hooks_all_fail_save_first(by_rank, root):
     assert sw.load_checkpoint(root / "failing").step == 3
+
+
+def test_what_one_rank_logs_at_a_pause_is_provisional_on_all(by_rank):
+    assert by_rank[0]["best"] == [4, 4]

@@ -131,6 +131,43 @@ def test_a_model_that_is_readied_for_use_after_the_loop_resumes_training(tmp_pat
             model.eval().requires_grad_(False)
 
 
+@pytest.mark.parametrize("save_steps", [1, 9])
+def test_nor_is_eval_mode_after_a_break_saved(tmp_path, save_steps):
+    for _ in range(2):
+        models = {"generator": Network(), "critic": Network()}
+        options = dict(model=models, data=[0], save_steps=save_steps, progress=False)
+        optimizer = torch.optim.SGD(models["generator"].parameters())
+        with sw.Session(tmp_path, optimizer=optimizer, **options) as session:
+            assert models["generator"].training
+            for _ in session:
+                session.minimize(models["generator"](torch.eye(3)).sum())
+                break
+            models["generator"].eval()
+
+
+def test_a_cache_that_its_module_has_replaced_is_not_restored(tmp_path):
+    def replace(model, _):
+        model.table = model.table * 3
+
+    assert run(tmp_path / "given", 5, replace)["table"].tolist() == [3] * 3
+    assert run(tmp_path / "given", 6)["table"].tolist() == [1] * 3
+    run(tmp_path / "filled", 5, replace, init=lambda model: model.table.fill_(2))
+    assert run(tmp_path / "filled", 6)["table"].tolist() == [2] * 3
+
+
+def test_a_rollback_keeps_what_a_resumed_program_has_set_up(tmp_path):
+    class Freeze(sw.Hook):
+        def begin(self, session):
+            self.is_due = True
+
+        def after_restore(self, session):
+            if self.is_due:
+                self.is_due = session.models["model"][3].bias.requires_grad = False
+
+    bias = run(tmp_path, 2)["3.bias"]
+    assert run(tmp_path, 6, bad=3, on_nonfinite="rollback", hooks=[Freeze()])["3.bias"] == bias
+
+
 @pytest.mark.parametrize(("first", "held"), [(0.05, "0.05"), (SCHEDULE, "0.04")])
 def test_a_new_rate_that_the_checkpoint_overrides_is_told_with_the_fix(tmp_path, first, held):
     def go(steps, lr, inside=None):

@@ -163,6 +163,35 @@ def test_the_finished_steps_are_saved_before_a_hooks_error(tmp_path, moment):
     assert moment != "before_step" or len(set(calls)) == 1
 
 
+@pytest.mark.parametrize("periodic", [False, True])
+@pytest.mark.parametrize("swaps", [False, True])
+def test_a_failed_hooks_half_done_work_is_not_saved(tmp_path, swaps, periodic):
+    def run(folder, fails):
+        def sample(self, session):
+            if session.step == 3:
+                trained, _ = model.weight.detach().clone(), random.random()
+                model.weight.data.add_(100 * swaps)
+                model.eval()
+                if fails:
+                    raise MemoryError
+                model.train().weight.data.copy_(trained)
+
+        if periodic:
+            hook = type("Own", (sw.hooks.PeriodicHook,), {"fire": sample})(every_steps=3)
+        else:
+            hook = type("Own", (sw.Hook,), {"after_step": sample})()
+        random.seed(0)
+        model, session = line_session(folder, data=[1], max_steps=5, save_steps=2, hooks=[hook])
+        with session:
+            for _ in session:
+                session.minimize(model(random.random() + model.training))
+        return model.weight.item()
+
+    with pytest.raises(MemoryError, match="Step 3 was not saved" if swaps else "Step 3 was saved"):
+        run(tmp_path, fails=True)
+    assert run(tmp_path, fails=False) == run(None, fails=False)
+
+
 def test_a_writer_of_log_lines_that_fails_costs_one_warning():
     def write(_):
         raise OSError("No space left on device")

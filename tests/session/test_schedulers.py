@@ -1,3 +1,5 @@
+import types
+
 import pytest
 import torch
 from torch.optim import lr_scheduler
@@ -65,6 +67,32 @@ def test_one_that_was_left_out_is_warned_of_and_then_catches_up(tmp_path):
         first = rates(tmp_path, 3, given="not", save_steps=1)
     assert len(told) == 1
     assert first + rates(tmp_path, 8) == rates(None, 8)
+
+
+@pytest.mark.parametrize("make", [one_cycle, in_sequence, lambda o: lr_scheduler.StepLR(o, 2)])
+def test_one_that_joins_a_run_under_way_gives_the_rates_of_its_step(tmp_path, make):
+    rates(tmp_path, 3, lambda _: None)
+    assert rates(tmp_path, 8, make) == rates(None, 8, make)[3:]
+    taken_over = types.SimpleNamespace(resumes=True, step=3)
+    assert rates(None, 8, make, init=lambda: taken_over) == rates(None, 8, make)[3:]
+
+
+def test_one_that_is_made_inside_the_session_is_warned_of_only_if_it_starts_over(tmp_path):
+    def run(folder, steps, is_given_the_step):
+        optimizer = torch.optim.SGD((model := Line()).parameters(), 1.0)
+        options = dict(model=model, optimizer=optimizer, data=[1], progress=False)
+        with sw.Session(folder, max_steps=steps, **options) as session:
+            last = session.step * is_given_the_step - 1
+            scheduler = lr_scheduler.LambdaLR(optimizer, lambda step: 0.5**step, last)
+            for batch in session:
+                session.minimize(model(batch))
+                scheduler.step()
+
+    for steps in (2, 4):
+        run(tmp_path / "right", steps, True)
+    run(tmp_path / "wrong", 2, False)
+    with pytest.warns(UserWarning, match="starts over"):
+        run(tmp_path / "wrong", 4, False)
 
 
 def test_a_plateau_scheduler_that_was_left_out_is_warned_of(tmp_path):

@@ -57,6 +57,7 @@ class DataParallel(Strategy):
         with failure_detection.waiting_for("the other ranks' models"):
             self._replicas = Replicas(run.models, run.optimizers)
         cleanup.callback(self._replicas.close)
+        self.needs_backward = self._replicas.are_wrapped
         for optimizer in run.optimizers.values():
             cleanup.callback(optimizer.register_step_pre_hook(self._reduce_before_step).remove)
 

@@ -17,7 +17,7 @@ from stepwell.distributed._gradients.all_reduce import OneShotAllReduce
 from stepwell.distributed._health import failure_detection
 
 _OCCASIONS = typing.get_args(Occasion)
-_RARE_FIELDS = ("faults", "stop", "finish", "signal", "objection")
+_RARE_FIELDS = ("faults", "provisional", "stop", "finish", "signal", "objection")
 _WIDTH = 3  # numbers for each metric: the total, the weight, and the weight times the step
 
 
@@ -76,6 +76,7 @@ class GroupVoting:
             sums[: self._flag_count],
             metrics,
             _first_of_each_step(Fault(*each) for note in notes for each in note.get("faults", ())),
+            [name for note in notes for name in note.get("provisional", ())],
             said.get("stop"),
             said.get("finish"),
             said.get("signal"),

@@ -36,6 +36,10 @@ class Recovery:
     def rollback(self) -> None:
         """Load the newest checkpoint in mid-run."""
 
+    def is_outdated(self) -> bool:
+        """Whether the program has changed flags or settings since they were restored."""
+        return False
+
     def after_init(self) -> None:
         """The run starts afresh, and `init` has been called."""
 
@@ -86,6 +90,7 @@ class CheckpointManager(Recovery):
         self._frozen = frozen
         self.store, self._run_state, self._loop_state = store, run_state, loop_state
         self._before_save, self._after_save = before_save, after_save
+        self._restored_settings: object = None
 
     def open(self) -> None:
         self.store.open()
@@ -101,6 +106,7 @@ class CheckpointManager(Recovery):
         self._run_state.restore(saved.state, saved.path, step=saved.step, saved_ranks=saved.ranks)
         self._loop_state.restore(saved.state["session"], saved.step, saved.ranks)
         self.saved_step, self.saved_finish = saved.step, self._loop_state.state.finish_reason
+        self._restored_settings = self._run_state.settings()
         return saved.path
 
     def rollback(self) -> None:
@@ -108,11 +114,15 @@ class CheckpointManager(Recovery):
         if self.restore() is None:
             raise CheckpointError(f"{self.store.directory} has no checkpoint to go back to")
 
+    def is_outdated(self) -> bool:
+        return self._restored_settings not in (None, self._run_state.settings())
+
     def after_init(self) -> None:
         self._run_state.after_init()
 
     def check(self) -> None:
-        self._frozen.check(self._run_state.capture({}))
+        self._frozen.check(tree := self._run_state.capture({}))
+        self._run_state.check_schedulers(tree, None)
 
     def reserve(self) -> None:
         self.store.reserve(self._frozen.outline(self._run_state.capture({})))
@@ -125,6 +135,7 @@ class CheckpointManager(Recovery):
         step, logged = self._loop_state.state.step, self._loop_state.state.metrics
         self._run_state.prepare_save(in_loop=in_loop)
         state = self._frozen.to_save(self._run_state.capture(self._loop_state.capture()))
+        self._run_state.check_schedulers(state, step)
         metrics = logged.logged_after(step - 1)
         provisional = sorted(metrics.keys() & logged.provisional.keys())
         self.store.save(step, state, metrics, provisional=provisional, background=True)

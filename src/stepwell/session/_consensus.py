@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Iterable
 
 from torch import Tensor
 
@@ -34,6 +35,14 @@ class Consensus:
     def report_step(self, outcome: StepOutcome) -> None:
         """A step's losses were read after its update."""
         self._faults.handle_late(outcome)
+
+    def report_provisional(self, names: Iterable[str]) -> None:
+        """These are about to be logged by a hook that fires only because the run stops."""
+        self._state.metrics.mark_provisional(names)
+
+    @property
+    def is_finished(self) -> bool:
+        return self._state.is_finished
 
     def request_stop(self, reason: str) -> None:
         self._state.stop(reason)

@@ -6,7 +6,7 @@ import contextlib
 import math
 import warnings
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from stepwell._compat.modules import unwrapped
 from stepwell._messages import listed
 from stepwell.hook import Hook
-from stepwell.optim._interface import option_of, state_of, steps_in_backward
+from stepwell.optim._interface import live_statistics, option_of, steps_in_backward
 from stepwell.session._group_changes import GroupChanges
 from stepwell.session._hook_context import context_of
 from stepwell.session._minimizer import parameters
@@ -109,19 +109,21 @@ def _overridden_settings(groups: Mapping[str, GroupChanges]) -> Iterator[str]:
         if found := list(changes.overridden()):
             values = [f"{key}={old!r}, not {new!r}, in group {i}" for i, key, new, old in found]
             index, key, new, _ = found[0]
+            fix = f"optimizer.param_groups[{index}][{key!r}] = {new!r}"
+            if any(key == "initial_lr" for _, key, _, _ in found):
+                fix = "scale the scheduler's base_lrs, and each group's lr and initial_lr, alike"
             yield (
                 f"The program now gives the optimizer {name!r} other settings than it first did, "
                 f"but the checkpoint's hold: {listed(values, 4, separator='; ')}. To take a new "
-                f"value, set it inside the `with` block: optimizer.param_groups[{index}][{key!r}] "
-                f"= {new!r}. A scheduler's own settings come from the checkpoint too."
+                f"value, do this inside the `with` block: {fix}."
             )
 
 
 def _unused_precision(precision: Precision) -> Iterator[str]:
     if precision.mixed and not precision.is_used:
         yield (
-            f'precision="{precision.name}" has no effect on the forward pass, which ran outside '
-            "autocast. Put it in `with session.autocast():`."
+            f'precision="{precision.name}" has no effect on the forward pass. Put that in `with '
+            "session.autocast():`, or leave precision= out if you call torch.autocast yourself."
         )
 
 
@@ -131,8 +133,6 @@ def averaging_gaps(
     """Why the averaged model would be a mixture of averaged and live tensors."""
     averaging = [each for each in optimizers.values() if option_of(each, "ema_decay") is not None]
     averaged, trained = set(parameters(*averaging)), set(parameters(*optimizers.values()))
-    states = filter(None, map(state_of, averaging))
-    buffers = {id(each.live) for state in states for each in state.buffer_averages.buffers.values()}
     for name, model in models.items():
         if averaged.isdisjoint(model.parameters()):  # as a GAN's discriminator is
             continue
@@ -144,8 +144,7 @@ def averaging_gaps(
                 f"Evaluation(averaged=True) scores {listed(live, 3)} as trained, beside the "
                 "other weights' averages. Give each optimizer of the model an ema_decay."
             )
-        norms: list[Any] = [each for each in model.modules() if _keeps_statistics(each)]
-        if any(each.training and id(each.running_mean) not in buffers for each in norms):
+        if live_statistics(averaging, [model]):
             yield (
                 f"Evaluation(averaged=True) scores the averaged weights of {name!r} with the live "
                 "weights' batch-norm statistics, which can be far worse than either. Call "

@@ -13,6 +13,8 @@ from stepwell.checkpoint._tree import check_savable
 from stepwell.optim._interface import forget_parameters, state_of
 
 Group = dict[str, Any]
+# The keys that torch's schedulers write in every step, by a key that shows such a scheduler.
+_SCHEDULED = {"initial_lr": ("lr",), "max_momentum": ("momentum", "betas")}
 _SCHEDULE = "a schedule"  # as a given rate
 _DEFAULT, _UNKNOWN = "the optimizer's", "the program's"  # as an added group's schedule
 
@@ -22,7 +24,7 @@ class GroupChanges:
 
     def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer = optimizer
-        self._given = self._first_given = self._settings()  # now, and at the run's first start
+        self._given = self._first_given = self.settings()  # now, and at the run's first start
         self._restored: list[Group] = []
 
     def state_dict(self) -> dict[str, Any]:
@@ -58,17 +60,19 @@ class GroupChanges:
 
     def after_restore(self, saved: Mapping[str, Any]) -> None:
         self._first_given = saved.get("given", self._first_given)
-        self._restored = self._settings()
+        self._restored = self.settings()
 
     def overridden(self) -> Iterator[tuple[int, str, Any, Any]]:
         """The group, key, new value and value in force of each change that has no effect."""
-        lists = self._first_given, self._given, self._restored, self._settings()
+        lists = self._first_given, self._given, self._restored, self.settings()
         for index, (first, given, restored, now) in enumerate(zip(*lists, strict=False)):
-            for key in [key for key in given if key in first and key in now]:
+            scheduled = [key for mark, keys in _SCHEDULED.items() if mark in given for key in keys]
+            for key in [k for k in given if k in first and k in now and k not in scheduled]:
                 if first[key] != given[key] != now[key] == restored.get(key):
                     yield index, key, given[key], now[key]
 
-    def _settings(self) -> list[Group]:
+    def settings(self) -> list[Group]:
+        """The groups' plain values as they are now."""
         state, settings = state_of(self._optimizer), []
         for index, group in enumerate(self._optimizer.param_groups):
             plain = {key: _plain(value) for key, value in group.items()}

@@ -29,9 +29,11 @@ class HookContext:
     def __init__(self, loop: Loop, generators: Iterable[Stateful]) -> None:
         self._loop, self._generators = loop, list(generators)  # those of the session's `state=`
         self.is_chief = loop.strategy.rank == 0
+        self.is_off_schedule = False  # whether a hook is firing only because the run stops
         self.accumulate = loop.accumulate
         self.stop_lag = int(loop.consensus.needs_votes)  # steps that may follow a request to stop
         self.metrics = loop.state.metrics  # on several ranks, only their means
+        self.guard = loop.hooks.guard  # a context manager for calls of the program's code
         self.checkpoints = loop.recovery
         self.log_line = loop.log_line  # which writes on the chief alone
 
@@ -44,20 +46,25 @@ class HookContext:
     @contextlib.contextmanager
     def firing(self, hook: Hook, timer: Timer, *, at_end: bool = False) -> Iterator[None]:
         """Surrounds a periodic hook's work. Off its schedule, that must leave no trace on a run."""
-        state = self._loop.state
-        if at_end or not timer.is_due(state):
-            self.reduce_metrics(hook)
-            before = dict(self.metrics.entries)
-            with self.preserving_generators(), contextlib.ExitStack() as stack:
-                for generator in self._generators:
-                    stack.callback(generator.load_state_dict, generator.state_dict())
-                yield
-            self.reduce_metrics(hook)
-            if self.metrics.mark_provisional(before) and at_end and not state.is_paused:
-                self._loop.save_requested = True  # the last checkpoint may be from just before
-        else:
+        state, earlier = self._loop.state, set(self.metrics.provisional)
+        is_on_schedule = not at_end and timer.is_due(state)
+        with self.guard, contextlib.nullcontext() if is_on_schedule else self._off_schedule():
             yield
+        if at_end and not state.is_paused:
+            self.reduce_metrics(hook)
+            # The last checkpoint may be from just before.
+            self._loop.save_requested |= not earlier.issuperset(self.metrics.provisional)
         timer.restart(state.step)
+
+    @contextlib.contextmanager
+    def _off_schedule(self) -> Iterator[None]:
+        self.flush()
+        with self.preserving_generators(), contextlib.ExitStack() as stack:
+            for generator in self._generators:
+                stack.callback(generator.load_state_dict, generator.state_dict())
+            stack.callback(setattr, self, "is_off_schedule", self.is_off_schedule)
+            self.is_off_schedule = True
+            yield
 
     def crossed(self, period: int | None) -> bool:
         """Whether the step just finished reached a multiple of `period`."""

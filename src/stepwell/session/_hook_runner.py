@@ -5,12 +5,13 @@ from __future__ import annotations
 import collections
 import math
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from stepwell._timer import Timer
 from stepwell.hook import Hook, PeriodicHook, timer_of
+from stepwell.session._hook_guard import HookGuard
 from stepwell.session._train_state import TrainState
 
 if TYPE_CHECKING:
@@ -23,6 +24,7 @@ class _Scheduled:
 
     hook: Hook
     timer: Timer | None  # if the timer alone decides whether `after_step` does anything
+    is_foreign: bool  # whether calling it runs the program's code, other than through `fire`
     wake_step: float = 0  # `after_step` waits for this step, this time or a stop
     wake_time: float = math.inf
     early_step: float = 0  # `before_step` waits until this many steps are finished
@@ -31,10 +33,14 @@ class _Scheduled:
 class HookRunner:
     """Also knows which hooks have yet to see the last finished step, and saves that."""
 
-    def __init__(self, session: Session, hooks: Iterable[Hook], state: TrainState) -> None:
-        self._session, self._state = session, state
+    def __init__(
+        self, session: Session, hooks: Iterable[Hook], state: TrainState, guard: HookGuard
+    ) -> None:
+        self._session, self._state, self.guard = session, state, guard
         self.named = named_hooks(hooks)
-        self._all = [_Scheduled(hook, _plain_timer(hook)) for hook in self.named.values()]
+        self._all = [
+            _Scheduled(hook, _plain_timer(hook), _is_foreign(hook)) for hook in self.named.values()
+        ]
         self._by_id = {id(each.hook): each for each in self._all}  # a hook may not be hashable
         self._early = [each for each in self._all if overrides(each.hook, "before_step")]
         self.at_update = [hook for hook in self.named.values() if overrides(hook, "before_update")]
@@ -58,7 +64,7 @@ class HookRunner:
     def before_step(self) -> None:
         for each in self._early:
             if self._state.step >= each.early_step:
-                each.hook.before_step(self._session)
+                self._call(each, each.hook.before_step)
 
     def before_update(self) -> None:
         for hook in self.at_update:
@@ -75,7 +81,10 @@ class HookRunner:
         try:
             for each in pending:
                 if step >= each.wake_step or now >= each.wake_time or state.stop_reason is not None:
-                    each.hook.after_step(self._session)
+                    if each.is_foreign:
+                        self._call(each, each.hook.after_step)
+                    else:  # without a further call, as the default hooks are in every step
+                        each.hook.after_step(self._session)
                     if each.timer is not None:
                         each.wake_step, each.wake_time = each.timer.next_due(state.step)
         except Exception:
@@ -88,7 +97,12 @@ class HookRunner:
         for index, each in enumerate(self._all):
             self.pending = []  # what one hook's `end` logs, those after it see in their own
             self.cut_short = self._all[index:]
-            each.hook.end(self._session)
+            self._call(each, each.hook.end)
+
+    @property
+    def has_failed_last(self) -> bool:
+        """Whether the hook that raised is the last, which in a run with a folder is what saves."""
+        return len(self.cut_short) == 1
 
     def is_due(self, timer: Timer) -> bool:
         """Whether a periodic hook is to fire after the step just finished."""
@@ -129,6 +143,13 @@ class HookRunner:
         self.pending = [each for name, each in pairs if name in state.get("owed", ())]
         self._unfired = set(state.get("unfired", ()))
 
+    def _call(self, each: _Scheduled, method: Callable[[Session], None]) -> None:
+        if each.is_foreign:
+            with self.guard:
+                method(self._session)
+        else:
+            method(self._session)
+
 
 def named_hooks(hooks: Iterable[Hook]) -> dict[str, Hook]:
     """The names under which hooks are saved: by class, so that hooks can be added between runs."""
@@ -146,3 +167,9 @@ def overrides(hook: Hook, method: str, base: type[Hook] = Hook) -> bool:
 
 def _plain_timer(hook: Hook) -> Timer | None:
     return None if overrides(hook, "after_step", PeriodicHook) else timer_of(hook)
+
+
+def _is_foreign(hook: Hook) -> bool:
+    is_ours = type(hook).__module__.startswith("stepwell.")
+    only_fires = _plain_timer(hook) is not None and not overrides(hook, "before_step")
+    return not is_ours and not (only_fires and not overrides(hook, "end", PeriodicHook))

@@ -71,6 +71,7 @@ class Loop:
     has_started: bool = False
     save_requested: bool = False  # for when the step in progress has ended
     reader: object = None  # stands for the iterator that began last
+    _has_base: bool = False
     _is_plain: bool = field(init=False)  # one process and optimizer, with its losses at hand
 
     def __post_init__(self) -> None:
@@ -88,6 +89,7 @@ class Loop:
                 self.log_line(f"Resuming from {path}")
         elif self.strategy.owns_state:
             self.state.start_at(init())
+            self.schedulers.catch_up_unless_loaded(self.state.step)
             self.recovery.after_init()
             self.strategy.after_init()
         if self.recovery.saves:
@@ -119,7 +121,7 @@ class Loop:
         try:
             self.hooks.end()
         except Exception as error:
-            if len(self.hooks.cut_short) > 1:  # the last hook is the one that saves
+            if not self.hooks.has_failed_last:
                 self._save_before_raising(error, "end")
             raise
         self.exit_if_signalled()
@@ -246,15 +248,23 @@ class Loop:
             current.abandoned = False
             if batches is not None and batches.data.returned:
                 return  # the mark is still from before this batch
-        if self.recovery.saved_step is None and (not batches or self.faults.policy == "rollback"):
-            self.save(background=False)  # to have one to go back to
-            # Lazy layers cannot be made lazy again, so the first step's result is needed too.
-            states = (model.state_dict() for model in self.models.values())
-            self.save_requested = any(is_lazy(v) for each in states for v in each.values())
+        if not self._has_base and (not batches or self.faults.policy == "rollback"):
+            self._save_base()
         if batches is not None:
             batches.data.mark(generators=batches.data.may_draw or self.marks_generators)
         elif self.accumulate > 1:
             current.start_rng = rng.capture()
+
+    def _save_base(self) -> None:
+        """Have a checkpoint to go back to, with what the program has set up since a restore."""
+        recovery, self._has_base = self.recovery, True
+        is_first = recovery.saved_step is None
+        if is_first or self.consensus.on_any_rank(recovery.is_outdated()):
+            self.save(background=False)
+        if is_first:
+            # Lazy layers cannot be made lazy again, so the first step's result is needed too.
+            states = (model.state_dict() for model in self.models.values())
+            self.save_requested = any(is_lazy(v) for each in states for v in each.values())
 
     def _start_batch(self) -> None:
         state, current = self.state, self.current
@@ -381,20 +391,31 @@ class Loop:
             state.stop_reason = reason
             self._roll_back(str(error).partition(",")[0], bad_step=state.step - 1)
         except Exception as error:
-            if len(self.hooks.cut_short) == 1:  # the last hook is the one that saves
+            if self.hooks.has_failed_last:
                 raise
             self.hooks.pending = self.hooks.cut_short  # which a resumed run calls
+            self._undo_hook()
             if not self.consensus.needs_votes and self.signals.explain_failure():
                 self.exit_if_signalled()  # as a rule, it has killed an evaluation's workers
             self._save_before_raising(error, "after_step")
             self.hooks.pending = []
             raise
 
+    def _undo_hook(self) -> None:
+        """Take back what a failed hook has left half done, or else refuse to save it."""
+        self.current.is_left = True
+        if not self.hooks.guard.undo():
+            self.current.unsafe_to_save = True
+
     def _save_before_raising(self, error: Exception, moment: str) -> None:
         """A hook has failed between two steps, which is no reason to lose the finished ones."""
+        self._undo_hook()
         recovery, step = self.recovery, self.state.step
         is_at_stake = recovery.saves and (recovery.saved_step or 0) != step
         if not is_at_stake or isinstance(error, NonFiniteError | ClusterError):
+            return
+        if self.current.unsafe_to_save:
+            error.add_note(f"Step {step} was not saved, since the weights have changed after it.")
             return
         try:
             if self.consensus.all_failed(moment):
@@ -417,6 +438,7 @@ class Loop:
     def _leave_step(self) -> None:
         """The loop was left in mid-step. The step counts if an optimizer has acted on it."""
         current = self.current
+        current.is_left = True
         self.losses.flush()
         if not current.micro_batches:
             return
@@ -527,7 +549,7 @@ class Loop:
             raise refusal(objection, step)
         recovery.before_save()
         self.losses.flush()  # for what the listener has logged
-        recovery.save(in_loop=self.hooks.running or self.signals.received is not None)
+        recovery.save(in_loop=not self.current.is_left)
         if not background:
             recovery.wait_patiently()
 

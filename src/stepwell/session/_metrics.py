@@ -84,12 +84,10 @@ class Metrics(Recorder):
         """File the values of `step` under another number."""
         self.entries.update({n: (to, *e[1:]) for n, e in self.entries.items() if e[0] == step})
 
-    def mark_provisional(self, before: Mapping[str, Entry]) -> bool:
-        """Mark what was entered since the entries were `before`, and say whether anything was."""
-        new = [name for name, entry in self.entries.items() if entry is not before.get(name)]
-        for name in new:
-            self.provisional.setdefault(name, before.get(name))
-        return bool(new)
+    def mark_provisional(self, names: Iterable[str]) -> None:
+        """The values that are about to be entered under these names are provisional."""
+        for name in names:
+            self.provisional.setdefault(name, self.entries.get(name))
 
     def confirmed(self, name: str) -> Entry | None:
         """The latest entry that a run without stops would have too."""

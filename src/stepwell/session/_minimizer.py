@@ -199,12 +199,18 @@ class Minimizer:
         share = loss * mean.share_of(weight * strategy.world_size) / self._accumulate
         if not isinstance(weight, Tensor) and weight:
             self._backward(share, chosen, alone)
-        elif isinstance(weight, Tensor) or (strategy.world_size > 1 and share.requires_grad):
+        elif share.requires_grad and (isinstance(weight, Tensor) or strategy.needs_backward):
             # The pass must run: the weight is not known here, or other ranks wait within it.
-            with _weighting.dropping_gradients(
-                strategy.leaves(params), torch.as_tensor(weight == 0)
-            ):
+            is_empty = torch.zeros((), device=loss.device) == weight
+            with _weighting.dropping_gradients(strategy.leaves(params), is_empty):
                 self._backward(share, chosen, alone)
+        elif strategy.needs_backward:
+            raise StepwellError(
+                "Under DDP and FSDP2 the other ranks wait for this one's backward pass, but its "
+                "loss is a constant. For a batch of weight 0, pass the model's loss, even if NaN."
+            )
+        elif isinstance(weight, Tensor) and weight:
+            self._backward(share, chosen, alone)  # for torch's error about a loss with no graph
 
     def _may_have_weight(self, name: str) -> bool:
         """False for a step of total weight 0, unless that is left for the device to find."""

@@ -54,14 +54,13 @@ class ModelChanges:
 
     def __init__(self, model: Module) -> None:
         self._model = model
-        self._trainable = {name: param.requires_grad for name, param in self._parameters().items()}
-        self._training = {name: layer.training for name, layer in self._layers().items()}
+        self._given_flags = self.flags()
         self._lazy = {
             key for key, slot in self._slots() if isinstance(slot.tensor, UninitializedBuffer)
         }
         self._shapes = {key: slot.shape for key, slot in self._slots()}
         self._given = {key: _given(slot.tensor) for key, slot in self._slots(persistent=False)}
-        self._initialised: set[str] = set()
+        self._initialised: dict[str, Tensor | None] = {}  # as `init` left them
         self._flags: dict[str, dict[str, bool]] = {"requires_grad": {}, "training": {}}
 
     def after_init(self) -> None:
@@ -69,27 +68,33 @@ class ModelChanges:
         for key, slot in self._slots(persistent=False):
             given, now = self._given.get(key, _given(None)), _given(slot.tensor)
             if now.tensor is not given.tensor or now.writes != given.writes:
-                self._initialised.add(key)
+                self._initialised[key] = now.tensor
 
-    def note_flags(self, *, trainable: bool, modes: bool) -> None:
-        """Take these flags as they are now. Otherwise they are saved as they were last noted."""
-        if trainable:
-            now = {name: param.requires_grad for name, param in self._parameters().items()}
-            self._flags["requires_grad"] = _differences(now, self._trainable)
-        if modes:
-            now = {name: layer.training for name, layer in self._layers().items()}
-            self._flags["training"] = _differences(now, self._training)
+    def flags(self) -> dict[str, dict[str, bool]]:
+        return {
+            "requires_grad": {name: p.requires_grad for name, p in self._parameters().items()},
+            "training": {name: layer.training for name, layer in self._layers().items()},
+        }
+
+    def note_flags(self, *, in_loop: bool) -> None:
+        """Take the flags that the next save holds.
+
+        Outside the loop, a model that is wholly frozen or in eval mode has been readied for use,
+        and keeps the flags that were last noted.
+        """
+        for kind, now in self.flags().items():
+            if in_loop or any(now.values()):
+                given = self._given_flags[kind]
+                self._flags[kind] = {n: f for n, f in now.items() if given.get(n, f) != f}
 
     def state_dict(self) -> dict[str, Any]:
-        buffers = {
-            key: slot.tensor
-            for key, slot in self._slots(persistent=False)
-            if _is_plain(slot.tensor) and (key in self._initialised or self._is_state(key, slot))
-        }
+        slots = self._slots(persistent=False)
+        buffers = {key: slot.tensor for key, slot in slots if self._is_state(key, slot)}
+        buffers |= {key: each for key, each in self._initialised.items() if _is_plain(each)}
         shapes = {
             key: self._shapes.get(key)
             for key, slot in self._slots()
-            if key not in self._lazy and slot.shape != self._shapes.get(key)
+            if key not in self._lazy and (slot.shape != self._shapes.get(key) or key in buffers)
         }
         initialised = sorted(self._initialised)
         return {**self._flags, "buffers": buffers, "initialised": initialised, "shapes": shapes}
@@ -111,29 +116,34 @@ class ModelChanges:
     @torch.no_grad()
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         self._flags = {kind: dict(saved.get(kind, {})) for kind in self._flags}
-        trainable = self._trainable | self._flags["requires_grad"]
+        trainable = self._given_flags["requires_grad"] | self._flags["requires_grad"]
         for name, param in self._parameters().items():
             if trainable.get(name, param.requires_grad) != param.requires_grad:
                 param.requires_grad = trainable[name]
-        training = self._training | self._flags["training"]
+        training = self._given_flags["training"] | self._flags["training"]
         for name, layer in self._layers().items():  # parents first, as train() sets children too
             if training.get(name, layer.training) != layer.training:
                 layer.train(training[name])
-        self._initialised = set(saved.get("initialised", ()))
+        self._initialised = {}
         buffers, first_shapes = saved.get("buffers", {}), saved.get("shapes", {})
         for key, slot in self._slots(persistent=False):
             if (value := buffers.get(key)) is not None:
                 if self._shapes.get(key) == first_shapes.get(key, list(value.shape)):
                     self._fill(slot, value)
+                    if key in saved["initialised"]:
+                        self._initialised[key] = slot.tensor
             elif self._is_state(key, slot) and (copy := self._given[key].copy) is not None:
                 self._fill(slot, copy)  # a rollback to before its first change
 
     def _is_state(self, key: str, slot: _Slot) -> bool:
-        """Whether a non-persistent buffer has new values. A large or resized one is a cache."""
-        copy, now = self._given[key].copy if key in self._given else None, slot.tensor
-        if copy is None or now is None or not _is_plain(now) or now.shape != copy.shape:
+        """Whether a small non-persistent buffer was changed in place.
+
+        One that was replaced is a cache, which is valid only with its module's other attributes.
+        """
+        given, now = self._given.get(key), slot.tensor
+        if given is None or given.copy is None or now is None or now is not given.tensor:
             return False
-        return not torch.equal(now, copy.to(now))
+        return now.shape == given.copy.shape and not torch.equal(now, given.copy.to(now))
 
     def _fill(self, slot: _Slot, value: Tensor) -> None:
         now = slot.tensor
@@ -168,19 +178,6 @@ class ModelChanges:
             path, _, name = key.rpartition(".")
             if path in layers and name not in own_buffers(layers[path]):
                 yield key, _Slot(own_buffers(layers[path]), name)
-
-
-def note_flags(changes: Mapping[Module, ModelChanges], *, in_loop: bool) -> None:
-    """After the loop, models that are all frozen or in eval mode have been readied for use."""
-    weights = (param for model in changes for param in model.parameters())
-    trainable = in_loop or any(param.requires_grad for param in weights)
-    modes = in_loop or any(model.training for model in changes)
-    for each in changes.values():
-        each.note_flags(trainable=trainable, modes=modes)
-
-
-def _differences(now: Mapping[str, bool], given: Mapping[str, bool]) -> dict[str, bool]:
-    return {name: flag for name, flag in now.items() if given.get(name, flag) != flag}
 
 
 def _given(tensor: Tensor | None) -> _Given:

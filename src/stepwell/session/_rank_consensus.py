@@ -55,6 +55,7 @@ class RankConsensus(Consensus):
         self._hooks, self._is_deferred = HookSync(hooks), losses_are_deferred
         signals.needs_agreement = True
         self._runner = hooks
+        self._provisional: list[str] = []
         self._stop: str | None = None
         self._finish_is_from_step = True  # as is one that a checkpoint holds
         self._fault: Fault | None = None
@@ -78,6 +79,14 @@ class RankConsensus(Consensus):
         self._outcomes[step] = StepOutcome(step, [*earlier.loss_names, *names], fault)
         if step == self._state.step + bool(self._current.micro_batches):
             self._current.loss_names.update(dict.fromkeys(names))
+
+    def report_provisional(self, names: Iterable[str]) -> None:
+        self._provisional += names
+
+    @property
+    def is_finished(self) -> bool:
+        is_certain = self.pending_finish is not None and not self._finish_is_from_step
+        return is_certain or self._state.is_finished
 
     def request_stop(self, reason: str) -> None:
         if self._state.stop_reason is None and self._stop is None:
@@ -149,6 +158,7 @@ class RankConsensus(Consensus):
         if not self._is_deferred:
             status.metrics = self.recorder.send_latest()
             status.faults, self._fault = [self._fault] if self._fault else (), None
+        status.provisional, self._provisional = self._provisional, []
         status.stop, self._stop = self._stop, None
         if self.pending_finish is not None and self._may_finish_at(occasion):
             status.finish, self.pending_finish = self.pending_finish, None
@@ -167,6 +177,7 @@ class RankConsensus(Consensus):
         self._is_voting = False
         agreed = self._voting.decide()
         self._summary_is_due |= self._hooks.apply_due_flags(agreed.due)
+        self._state.metrics.mark_provisional(agreed.provisional)
         if agreed.finish is not None:
             self._state.finish(agreed.finish)
         if agreed.stop is not None:

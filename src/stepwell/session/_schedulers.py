@@ -6,12 +6,12 @@ import copy
 import gc
 import inspect
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from stepwell.errors import StepwellError
 from stepwell.optim._interface import state_of
@@ -22,14 +22,20 @@ _METHODS = ("step", "state_dict", "load_state_dict")
 class Schedulers:
     """torch's schedulers, or any with their three methods, by the names they are saved under."""
 
-    def __init__(self, given: object) -> None:
+    def __init__(self, given: object, optimizers: Mapping[str, Optimizer]) -> None:
         self.named: dict[str, Any] = {}
         if given is not None:
             self.named = dict(given) if isinstance(given, Mapping) else {"scheduler": given}
         for name, scheduler in self.named.items():
             _check(name, scheduler)
         self._positions: dict[str, object] = {}  # after the session's last step of each
-        self._replayed: dict[str, Any] = {}
+        # What `catch_up` starts from. A checkpoint would overwrite it.
+        self._first_states: dict[str, Any] = {}
+        self._first_groups = {
+            each: copy.deepcopy([group | {"params": ()} for group in each.param_groups])
+            for each in optimizers.values()
+            if self.named
+        }
 
     def step(self, times: int) -> None:
         for name, scheduler in self.named.items():
@@ -41,12 +47,25 @@ class Schedulers:
             _advance(scheduler, times)
             self._positions[name] = _position(scheduler)
 
-    def state_at(self, name: str, step: int) -> Any:
-        """The state of a scheduler that was added to a run after its checkpoint of `step`."""
-        if name not in self._replayed:
-            _advance(self.named[name], step)
-            self._replayed[name] = copy.deepcopy(self.named[name].state_dict())
-        return copy.deepcopy(self._replayed[name])
+    def catch_up(self, names: Sequence[str], step: int) -> None:
+        """Step schedulers up to the step of a run that has come so far without them."""
+        for name in names:
+            scheduler = self.named[name]
+            first = self._first_states.setdefault(name, copy.deepcopy(scheduler.state_dict()))
+            scheduler.load_state_dict(copy.deepcopy(first))
+            if (optimizer := getattr(scheduler, "optimizer", None)) in self._first_groups:
+                pairs = zip(optimizer.param_groups, self._first_groups[optimizer], strict=False)
+                for group, given in pairs:
+                    own = given.keys() - group.keys() | given.keys() & {"lr", "initial_lr"}
+                    group.update({key: copy.deepcopy(given[key]) for key in own})
+        for _ in range(step if names else 0):
+            for name in names:
+                _advance(self.named[name], 1)
+
+    def catch_up_unless_loaded(self, step: int) -> None:
+        """`init` has started the run at `step`, and may have loaded the schedulers' state too."""
+        if step:
+            self.catch_up([name for name, s in self.named.items() if _position(s) == 0], step)
 
     def after_restore(self) -> None:
         self._positions = {name: _position(each) for name, each in self.named.items()}
@@ -57,12 +76,12 @@ class SchedulerWatch:
 
     def __init__(self, optimizers: Mapping[str, Optimizer]) -> None:
         self._optimizers, self._has_looked = optimizers, False
-        self._rates = self._unscheduled_rates()
+        self._rates, self._had_scheduler = self._unscheduled_rates(), self._has_scheduler()
 
-    def check(self, saved: Mapping[str, Any]) -> None:
-        groups = [group for each in self._optimizers.values() for group in each.param_groups]
-        is_suspect = any("initial_lr" in group for group in groups)
-        if self._has_looked or not (is_suspect or self._rates != self._unscheduled_rates()):
+    def check(self, saved: object, step: int | None) -> None:
+        if self._has_looked or (step is None and not self._had_scheduler):
+            return
+        if not self._has_scheduler() and self._rates == self._unscheduled_rates():
             return
         self._has_looked = True
         # An optimizer has no link to its schedulers, so this slow search is made once at most.
@@ -73,7 +92,13 @@ class SchedulerWatch:
             and hasattr(each, "last_epoch")
             and any(getattr(each, "optimizer", None) is o for o in self._optimizers.values())
         ]
-        if len(schedulers) > _count_key("last_epoch", [saved["state"], saved["hooks"]]):
+        if not self._had_scheduler:  # one that is made later may be given the step by the program
+            schedulers = [
+                each
+                for each in schedulers
+                if each.last_epoch != step or isinstance(each, ReduceLROnPlateau)
+            ]
+        if len(schedulers) > _count_key("last_epoch", saved):
             kinds = " or ".join(sorted({type(each).__name__ for each in schedulers}))
             warnings.warn(
                 f"{kinds} sets the learning rate, but is not saved, so it starts over when the "
@@ -81,6 +106,10 @@ class SchedulerWatch:
                 'step(), or keep those and pass state={"scheduler": ...}.',
                 stacklevel=2,
             )
+
+    def _has_scheduler(self) -> bool:
+        """All of torch's but ReduceLROnPlateau leave this key."""
+        return any("initial_lr" in g for o in self._optimizers.values() for g in o.param_groups)
 
     def _unscheduled_rates(self) -> list[float]:
         return [

@@ -34,6 +34,7 @@ from stepwell.session._faults import FaultHandler
 from stepwell.session._frozen import FrozenParameters
 from stepwell.session._group_changes import GroupChanges
 from stepwell.session._hook_context import HookContext
+from stepwell.session._hook_guard import HookGuard
 from stepwell.session._hook_runner import HookRunner, overrides
 from stepwell.session._loop import Loop
 from stepwell.session._loop_state import LocalState, LoopState
@@ -156,7 +157,7 @@ class Session:
             raise ValueError('on_nonfinite="rollback" needs a folder to keep checkpoints in')
         strategy.check(self.optimizers, faults.policy)
 
-        schedulers, hooks = Schedulers(scheduler), _checked_hooks(hooks)
+        schedulers, hooks = Schedulers(scheduler, self.optimizers), _checked_hooks(hooks)
         marks_generators = accumulate > 1 or any(overrides(hook, "before_step") for hook in hooks)
         self._checkpointer = _checkpointer(hooks, save_steps, save_seconds, keep)
         limits = [] if max_steps is None else [integer("max_steps", max_steps)]
@@ -169,7 +170,7 @@ class Session:
             hooks.append(Diagnostics(self._precision, groups))
         total = min(limits, default=None)
         hooks = self._arranged(hooks, strategy, total, summaries=flag("summaries", summaries))
-        runner = HookRunner(self, hooks, train_state)
+        runner = HookRunner(self, hooks, train_state, HookGuard(self.optimizers.values()))
         self._state = RunState(
             self.models,
             self.optimizers,
@@ -315,7 +316,7 @@ class Session:
         A run that `request_stop`, `StopAfter`, `StopOnFile` or a signal has stopped is only
         paused, and goes on when it is started again.
         """
-        return self._train_state.is_finished
+        return self._loop.consensus.is_finished
 
     def should_stop(self) -> bool:
         """Whether the loop is to end, as it does by itself in `for batch in session`."""
@@ -398,6 +399,8 @@ class Session:
             for name, value in named.items():
                 self._recorder.record(step + 1, name, value)
             return
+        if self._hook_context.is_off_schedule:
+            loop.consensus.report_provisional(named)
         for name, value in named.items():
             self._recorder.record_late(step, name, value)
         if self._checkpointer._follows(named) and loop.is_between_steps():

@@ -24,7 +24,7 @@ from stepwell.session import _rank_optimizers
 from stepwell.session._group_changes import GroupChanges
 from stepwell.session._hook_runner import named_hooks
 from stepwell.session._minimizer import parameters
-from stepwell.session._model_changes import ModelChanges, note_flags
+from stepwell.session._model_changes import ModelChanges
 from stepwell.session._schedulers import Schedulers, SchedulerWatch
 
 Tree = dict[str, Any]
@@ -47,7 +47,7 @@ class RunState:
         strategy: Strategy | None = None,
     ) -> None:
         self._models, self._optimizers = models, optimizers
-        self._strategy, schedulers = strategy or SingleProcess(), schedulers or Schedulers(None)
+        self._strategy, schedulers = strategy or SingleProcess(), schedulers or Schedulers(None, {})
         self.others = _checked_others(others)
         # Beside `state=`, so that a scheduler can move from one argument to the other.
         self._schedulers, self._stepped = schedulers, _not_among(self.others, schedulers.named)
@@ -65,8 +65,8 @@ class RunState:
 
     def prepare_save(self, *, in_loop: bool) -> None:
         """Call this on all ranks, before the `capture` that is saved."""
-        by_model = {self._models[name]: each for name, each in self._model_changes.items()}
-        note_flags(by_model, in_loop=in_loop)
+        for changes in self._model_changes.values():
+            changes.note_flags(in_loop=in_loop)
         unknown = [n for n, o in self._optimizers.items() if _rank_optimizers.may_differ_by_rank(o)]
         if unknown and (voting := self._strategy.voting) is not None:
             states = (self._optimizer_states[name].state_dict() for name in unknown)
@@ -82,7 +82,7 @@ class RunState:
             loose = {name: param.detach() for name, param in self._loose_parameters(names).items()}
         optimizers = {name: each.state_dict() for name, each in self._optimizer_states.items()}
         rank = self._strategy.rank
-        tree = {
+        return {
             "models": models,
             "optimizers": optimizers,  # of which only the chief's are written
             "state": {name: each.state_dict() for name, each in self.others.items()},
@@ -102,9 +102,16 @@ class RunState:
                 "environment": _environment(),
             },
         }
-        if not rank:
-            self._scheduler_watch.check(tree)
-        return tree
+
+    def settings(self) -> object:
+        """The flags and group settings, in a form that can be compared."""
+        flags = [each.flags() for each in self._model_changes.values()]
+        return flags, [each.settings() for each in self._group_changes.values()]
+
+    def check_schedulers(self, captured: Tree, step: int | None) -> None:
+        """Warn of a scheduler that a save of `step` leaves out; with None, at the start."""
+        if not self._strategy.rank:
+            self._scheduler_watch.check([captured["state"], captured["hooks"]], step)
 
     def restore(self, saved: Tree, source: object, *, step: int = 0, saved_ranks: int = 1) -> None:
         with contextlib.ExitStack() as undo:
@@ -119,8 +126,6 @@ class RunState:
                     "warm_start."
                 )
             undo.pop_all()
-        for name in self._stepped.keys() - saved["state"].keys():
-            saved["state"][name] = self._schedulers.state_at(name, step)
         for name, model in self._models.items():
             if any(map(is_lazy, model.parameters())):  # optimizers need its shapes
                 _modules.load_module(model, saved["models"][name])
@@ -140,6 +145,9 @@ class RunState:
                     raise CheckpointError(
                         f"{part}[{name!r}] refused its state from {source}: {error!r}"
                     ) from error
+        self._schedulers.catch_up(
+            [name for name in self._stepped if name not in saved["state"]], step
+        )
         for name, groups in self._group_changes.items():
             groups.after_restore(saved["session"].get("group_changes", {}).get(name, {}))
         for name, model in self._models.items():

@@ -100,12 +100,14 @@ class StepState:
     applied: set[str] = field(default_factory=set)  # the optimizers that they have stepped
     fault: Fault | None = None
     stepped: bool = False  # whether an optimizer has made an update
+    is_left: bool = False  # whether the program has left the loop since it began
     abandoned: bool = False  # it was begun, and left before any update
     unsafe_to_save: bool = False  # it was left half made, or was made after a fault
     start_rng: rng.Snapshot | None = None  # the generators as it began, in `Session.run`
 
     def begin(self) -> None:
         self.stepped, self.fault, self.is_weighted, self.minimized_batch = False, None, None, 0
+        self.is_left = False
         self.loss_names.clear()
         self.fed.clear()
         self.applied.clear()

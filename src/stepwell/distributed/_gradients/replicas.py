@@ -58,6 +58,7 @@ class Replicas:
             if not any(wrapper.params.isdisjoint(_parameters(each)) for each in optimizers.values())
         ]
         self._shares: dict[Optimizer, _Share] = {}
+        self.are_wrapped = bool(self._overlapping) or any(map(is_unit, modules))
 
     def align(self) -> None:
         """Take the chief's weights and buffers; of a shard, those of its first replica."""

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from stepwell.hook import Hook
+from stepwell.session._hook_context import context_of
 
 if TYPE_CHECKING:
     from stepwell.hook import Session
@@ -30,7 +31,8 @@ class Feed(Hook):
         self._supply = supply
 
     def before_step(self, session: Session) -> None:
-        values = self._supply(session)
+        with context_of(session).guard:
+            values = self._supply(session)
         if not isinstance(values, Mapping):
             raise TypeError(f"supply must return a dict of values by name, got {values!r}")
         if repeated := sorted(values.keys() & session.feed.keys()):
@@ -55,4 +57,5 @@ class Final(Hook):
         self.result: Any = None
 
     def end(self, session: Session) -> None:
-        self.result = self._finish(session)
+        with context_of(session).guard:
+            self.result = self._finish(session)
