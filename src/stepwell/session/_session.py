@@ -17,13 +17,14 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from stepwell import _filesystem as fs
-from stepwell._arguments import flag, integer, number
+from stepwell._arguments import flag, integer
 from stepwell._logging import log_line
 from stepwell._rng import state as rng
 from stepwell._strategy import Run, SingleProcess, Strategy
 from stepwell.checkpoint import Adoption
 from stepwell.errors import StepwellError
 from stepwell.hook import Hook
+from stepwell.session import _hook_order
 from stepwell.session._batches import Batches
 from stepwell.session._buffers import Buffers
 from stepwell.session._checkpoint_manager import CheckpointManager, NoRecovery, Recovery
@@ -48,15 +49,11 @@ from stepwell.session._schedulers import Schedulers
 from stepwell.session._signals import Signals
 from stepwell.session._state import RunState
 from stepwell.session._train_state import StepState, TrainState
-from stepwell.session.hooks._rank_state import OwnBuffers
-from stepwell.session.hooks.checkpointing import Checkpointer
 from stepwell.session.hooks.evaluation import evaluate_at_start
 from stepwell.session.hooks.progress import progress_hook
 from stepwell.session.hooks.stopping import StopAtStep
-from stepwell.session.hooks.summaries import Summaries
 
 _T = TypeVar("_T")
-_KEEP = 5
 
 
 class Session:
@@ -126,7 +123,7 @@ class Session:
         precision: str | torch.dtype = "float32",
         save_steps: int | None = None,
         save_seconds: float | None = None,
-        keep: int | None = _KEEP,
+        keep: int | None = _hook_order.KEEP,
         on_nonfinite: Literal["stop", "skip", "rollback", "ignore"] | None = None,
         retries: int = 10,
         hooks: Iterable[Hook] = (),
@@ -157,9 +154,9 @@ class Session:
             raise ValueError('on_nonfinite="rollback" needs a folder to keep checkpoints in')
         strategy.check(self.optimizers, faults.policy)
 
-        schedulers, hooks = Schedulers(scheduler, self.optimizers), _checked_hooks(hooks)
+        schedulers, hooks = Schedulers(scheduler, self.optimizers), _hook_order.checked(hooks)
         marks_generators = accumulate > 1 or any(overrides(hook, "before_step") for hook in hooks)
-        self._checkpointer = _checkpointer(hooks, save_steps, save_seconds, keep)
+        self._checkpointer = _hook_order.checkpointer(hooks, save_steps, save_seconds, keep)
         limits = [] if max_steps is None else [integer("max_steps", max_steps)]
         if epochs is not None and self._data is not None and self._data.length is not None:
             limits.append(math.ceil(epochs * self._data.length / accumulate))
@@ -168,8 +165,13 @@ class Session:
         groups = {name: GroupChanges(each) for name, each in self.optimizers.items()}
         if strategy.rank == 0:
             hooks.append(Diagnostics(self._precision, groups))
-        total = min(limits, default=None)
-        hooks = self._arranged(hooks, strategy, total, summaries=flag("summaries", summaries))
+        hooks = _hook_order.arranged(
+            hooks,
+            strategy,
+            self._checkpointer if resumable else None,
+            summaries=flag("summaries", summaries),
+            progress=progress_hook(min(limits, default=None)) if self._progress else None,
+        )
         runner = HookRunner(self, hooks, train_state, HookGuard(self.optimizers.values()))
         self._state = RunState(
             self.models,
@@ -506,22 +508,6 @@ class Session:
         if error_type is None and loop.signals.received is not None:  # it came while closing
             raise loop.signals.exit()
 
-    def _arranged(
-        self, hooks: list[Hook], strategy: Strategy, total_steps: int | None, *, summaries: bool
-    ) -> list[Hook]:
-        """This process's hooks in order. Summaries and saving go last, to include the others."""
-        checkpointer, has_folder = self._checkpointer, self.directory is not None
-        if not has_folder and checkpointer in hooks:
-            raise ValueError("A Checkpointer needs a Session made with a folder")
-        writing: list[Hook] = [hook for hook in hooks if isinstance(hook, Summaries)]
-        own = [h for h in hooks if h is not checkpointer and not isinstance(h, Summaries)]
-        if strategy.rank == 0:
-            own += writing or ([Summaries()] if summaries and has_folder else [])
-            own += [progress_hook(total_steps)] if self._progress else []
-        elif strategy.world_size > 1:
-            own.insert(0, OwnBuffers())
-        return [*strategy.hooks(), *own, *([checkpointer] if has_folder else [])]
-
     def _recovery_for(self, strategy: Strategy, on_nonfinite: str) -> Recovery:
         if self.directory is None or not strategy.owns_state:
             return NoRecovery()
@@ -624,31 +610,3 @@ def _by_name(argument: str, given: _T | Mapping[str, _T] | None, kind: type[_T])
                 f"got {type(value).__name__} for {name!r}"
             )
     return dict(named)
-
-
-def _checked_hooks(hooks: Iterable[Hook]) -> list[Hook]:
-    if not isinstance(hooks, Iterable):
-        raise TypeError(f"hooks must be a list of stepwell.Hook objects, got {hooks!r}")
-    hooks = list(hooks)
-    for hook in hooks:
-        if not isinstance(hook, Hook):
-            raise TypeError(f"hooks must hold stepwell.Hook objects, got {hook!r}")
-    return hooks
-
-
-def _checkpointer(
-    hooks: list[Hook], steps: int | None, seconds: float | None, keep: int | None
-) -> Checkpointer:
-    given = [hook for hook in hooks if isinstance(hook, Checkpointer)]
-    if not given:
-        return Checkpointer(
-            every_steps=None if steps is None else integer("save_steps", steps, at_least=1),
-            every_seconds=None if seconds is None else number("save_seconds", seconds, at_least=0),
-            keep=keep,
-        )
-    if len(given) > 1 or (steps, seconds, keep) != (None, None, _KEEP):
-        raise ValueError(
-            "Say how to save in one place: either one Checkpointer in hooks=, or save_steps, "
-            "save_seconds and keep."
-        )
-    return given[0]
