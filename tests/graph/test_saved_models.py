@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import tarfile
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ import stepwell as sw
 from stepwell.errors import GraphError
 from stepwell.graph._ops import table
 from tests.graph.recorded_models import SAVED_MODELS, answer, assert_close, saved_model
+from tests.released import saved_model_run
 
 
 def load(case):
@@ -123,3 +125,17 @@ def test_text_may_be_given_as_str():
     folder = saved_model("current/tables")
     outputs = load("current/tables").signature()(word=["cat", "", "東京", "dog"])
     assert_close(outputs, answer(folder, "output"))
+
+
+@pytest.mark.parametrize("kind", saved_model_run.OPTIMIZERS)
+def test_a_run_that_trained_the_frozen_layers_resumes_without_their_slots(kind, tmp_path):
+    with tarfile.open(saved_model_run.ARCHIVE) as archive:
+        archive.extractall(tmp_path, filter="data")
+    before = dict(sw.load_checkpoint(tmp_path / kind))
+    with pytest.warns(UserWarning) as caught:  # noqa: PT030
+        model, optimizer = saved_model_run.train(saved_model("2.15/tuned"), tmp_path / kind, 4)
+    assert sum("conv2d/kernel as parameters" in str(each.message) for each in caught) == 1
+    assert [int(slots["step"]) for slots in optimizer.state.values()] == [4] * 4
+    after = model.state_dict()
+    assert torch.equal(after["conv2d/kernel"], before["conv2d/kernel"])
+    assert not torch.equal(after["y/kernel"], before["y/kernel"])
