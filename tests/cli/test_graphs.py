@@ -1,5 +1,8 @@
 """TensorFlow 1 runs in `inspect`, and as a job's model."""
 
+import re
+import shutil
+
 import pytest
 import safetensors.torch
 import torch
@@ -7,7 +10,9 @@ import torch
 import stepwell as sw
 from stepwell.formats.protos.graph import MetaGraphDef
 from tests.cli.commands import printed, refusal, stepwell
-from tests.public_files import public
+from tests.graph.recorded_graphs import node
+from tests.graph.recorded_models import answer, estimator, saved_model
+from tests.public_files import expected, public
 from tests.v1.old_runs import old_run
 
 LOSS = "sparse_softmax_cross_entropy_loss/value"
@@ -178,3 +183,66 @@ def test_the_graphs_optimizer_takes_a_state_dtype(job):
     weights(job, "narrow", "optimizer.state_dtype=bfloat16")
     state = safetensors.torch.load_file(next(job.parent.glob("narrow/*34/state.safetensors")))
     assert {each.dtype for key, each in state.items() if "momentum" in key} == {torch.bfloat16}
+
+
+@pytest.mark.parametrize("case", public("models"))
+def test_inspect_finds_each_public_models_outputs_and_nothing_unsupported(case):
+    (check,) = expected(case)["checks"]
+    if check["type"] == "keras":
+        assert "Keras's" in refusal("inspect", case / expected(case)["open"])
+        return
+    graph = printed("inspect", case / expected(case)["open"])["graph"]
+    assert (graph["unsupported_ops"], graph.get("problems")) == ([], None)
+    if "signature" in check:
+        outputs = graph["signatures"][check["signature"]]["outputs"]
+        assert {key: each["tensor"] for key, each in outputs.items()} == check["output_keys"]
+    elif check["type"] == "forward":
+        assert {name.removesuffix(":0") for name in check["outputs"]} <= set(graph["outputs"])
+
+
+def test_inspect_shows_signatures_and_features():
+    text = stepwell("inspect", saved_model("2.15/two_heads")).stdout
+    assert re.search(r"serving_default outputs .*\na +StatefulPartitionedCall:0 +float32", text)
+    graph = printed("inspect", estimator("1/combined"))["graph"]
+    assert graph["features"]["city"] == dict(dtype="string", shape=[None], optional=True)
+    assert "head/predictions/probabilities" in graph["outputs"]
+
+
+def test_inspect_shows_the_shapes_that_an_old_graph_inferred(tmp_path):
+    inferred = "list { shape { dim { size: -1 } dim { size: 3 } } }"
+    x = node("x", "Placeholder", dtype="type: DT_FLOAT", shape="shape {}", _output_shapes=inferred)
+    (file := tmp_path / "graph.pbtxt").write_text(x + node("y", "Neg", "x"))
+    graph = printed("inspect", file)["graph"]
+    assert (graph["inputs"]["x"]["shape"], graph["outputs"]) == ([None, 3], ["y"])
+
+
+@pytest.fixture
+def estimator_job(tmp_path):
+    shutil.copytree(estimator("1/combined"), tmp_path / "old")
+    text = 'steps = 40\nmodel.graph = "old"\n[data]\nfiles = "old/records"\nbatch_size = 8\n'
+    (tmp_path / "job.toml").write_text(text + "shuffle = false\n")
+    return tmp_path / "job.toml"
+
+
+def test_a_job_trains_an_estimator_from_its_records_and_resumes(estimator_job):
+    weights(estimator_job, "run", "steps=25")
+    result, found = weights(estimator_job, "run")
+    wanted = answer(estimator("1/combined"))
+    assert result["metrics"]["loss"] == pytest.approx(wanted["losses"][-1].item(), 1e-4)
+    for name in ("dnn/logits/kernel", "linear/linear_model/bias_weights"):  # one of each optimizer
+        torch.testing.assert_close(found[f"{name}/part_0"], wanted[name], rtol=1e-4, atol=1e-5)
+
+
+def test_an_estimators_job_is_checked_and_evaluated(estimator_job):
+    output = 'model.output="head/predictions/logistic"', 'data.target="clicked"'
+    evaluation = 'evaluation.data.files="old/records"', 'evaluation.metrics=["mae"]'
+    found = printed("check", estimator_job, *sets(*output, *evaluation))
+    assert (found["optimizer"], found["no_gradient"]) == ("Adagrad and Ftrl", [])
+    assert [group["name"] for group in found["groups"]] == ["head/Adagrad", "head/Ftrl"]
+    assert 0 < found["evaluation"]["mean_absolute_error"] < 1
+    assert "need the features" in refusal("check", estimator_job, *sets('model.inputs=["city"]'))
+
+
+def test_a_graph_without_features_needs_its_inputs_named(job):
+    job.write_text(JOB.replace('inputs = ["images", "labels"]', ""))
+    assert re.search(r"model.inputs: this is required.* images: float32", refusal("check", job))

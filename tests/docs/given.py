@@ -26,6 +26,7 @@ LEFT_OUT = {
     ("object-stores.md", "s3://"): "It needs a bucket; tests/remote does the same",
     ("summaries.md", "MLflowWriter"): "It needs a tracker; tests/summary does the same",
     ("jobs.md", 'graph = "old_run"'): "It needs the reader's own graph",
+    ("estimators.md", "model.graph"): "tests/cli/test_graphs.py runs such a job",
     (
         "monitored-sessions.md",
         "import tensorflow",

@@ -23,6 +23,7 @@ from stepwell.data._records._inference import describe_records
 from stepwell.errors import DataError
 from stepwell.formats import compression, events
 from stepwell.formats.records import RecordError
+from stepwell.graph._files import refuse_keras_file
 from stepwell.summary import _reading
 
 Contents = dict[str, Any]
@@ -40,6 +41,8 @@ def contents_of(given: str, *, verify: bool) -> Contents:
         return _events(fs.at(path))
     if path.endswith(_GRAPHS) and fs.is_file(path) and not _begins_as_records(path):
         return {"kind": "graph", "path": path, "graph": _graphs.graph_alone(path)}
+    if fs.is_file(path):
+        refuse_keras_file(path)
     try:
         files = find_files(path)
         next(read_records(files), None)

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from stepwell.data._records._specs import FixedLen, Spec
 from stepwell.errors import GraphError
 from stepwell.graph import _files, _from_torch
-from stepwell.graph._imported import ImportedGraph
 from stepwell.graph._inputs import Input, describe
 from stepwell.graph._nodes import Graph, Ref
+from stepwell.graph._outputs import likely_outputs
 from stepwell.graph._run import imported_graph, run_from
 from stepwell.graph._training import recover
 
@@ -46,48 +47,49 @@ def _facts(meta: Any, prefix: str | None) -> Facts:
         imported = imported_graph(run := run_from(meta, prefix))
         with _noting(facts, "inputs"):
             facts["inputs"] = _inputs(run.inputs.values())
+        with _noting(facts, "signatures"):
+            facts["signatures"] = {
+                name: {"inputs": _tensors(each.inputs), "outputs": _tensors(each.outputs)}
+                for name, each in run.signatures.items()
+            }
+        with _noting(facts, "features"):
+            has_features = not isinstance(imported.pipeline, str)
+            facts["features"] = _features(run.features) if has_features else {}
         with _noting(facts, "losses"):
             facts["losses"] = list(run.losses)
         with _noting(facts, "optimizers"):
             facts["optimizers"] = recover.describe(imported)
+        with _noting(facts, "outputs"):
+            facts["outputs"] = likely_outputs(imported.roles, facts.get("losses", ()))
         with _noting(facts, "unsupported ops"):
-            facts["unsupported_ops"] = imported.unsupported(
-                _results(imported, facts.get("losses", ()))
-            )
+            served = [e.name for s in run.signatures.values() for e in s.outputs.values()]
+            wanted = facts.get("losses") or served or facts["outputs"]
+            facts["unsupported_ops"] = imported.unsupported(wanted)
     return facts
 
 
 def _inputs(inputs: Iterable[Input]) -> Facts:
+    return {each.name: _type(each) | {"optional": each.optional} for each in inputs}
+
+
+def _tensors(tensors: Mapping[str, Input]) -> Facts:
+    return {key: {"tensor": each.name} | _type(each) for key, each in tensors.items()}
+
+
+def _type(tensor: Input) -> Facts:
+    shape = None if tensor.shape is None else list(tensor.shape)
+    return {"dtype": str(tensor.dtype).removeprefix("torch."), "shape": shape}
+
+
+def _features(specs: Mapping[str, Spec]) -> Facts:
     return {
-        each.name: {
-            "dtype": str(each.dtype).removeprefix("torch."),
-            "shape": None if each.shape is None else list(each.shape),
-            "optional": each.optional,
+        name: {
+            "dtype": "string" if spec.dtype is bytes else str(spec.dtype).removeprefix("torch."),
+            "shape": list(spec.shape) if isinstance(spec, FixedLen) else [None],
+            "optional": not isinstance(spec, FixedLen) or spec.default is not None,
         }
-        for each in inputs
+        for name, spec in specs.items()
     }
-
-
-def _results(imported: ImportedGraph, losses: list[str]) -> list[Ref]:
-    """The losses. Without any, the ends of the graph that do not save, summarise or initialise."""
-    if losses:
-        return [Ref.parse(name) for name in losses]
-    graph, roles = imported.graph, imported.roles
-    upkeep = ("NoOp", "Save", "Restore", "Sharded", "MergeV2", "VarIsInit", "IsVariableInit")
-    own = {
-        node.name
-        for node in graph
-        if not (node.op.startswith(upkeep) or node.op.endswith("Summary"))
-        and node.name not in roles.targets
-        and not node.name.startswith("save")
-    }
-    last = (name for name in own if all(each.name not in own for each in graph.readers(name)))
-    return [Ref(name) for name in last if not _initialises(imported, name)]
-
-
-def _initialises(imported: ImportedGraph, name: str) -> bool:
-    readers = imported.graph.readers(name)
-    return bool(readers) and all(each.name in imported.roles.targets for each in readers)
 
 
 @contextlib.contextmanager

@@ -3,6 +3,7 @@ from typing import Any
 
 import click
 
+from stepwell._messages import listed
 from stepwell.cli._common import aligned, json_option, plain_messages, print_json
 
 
@@ -62,6 +63,8 @@ def _with_graph_spread_out(contents: dict[str, Any]) -> dict[str, Any]:
     for key in ("losses", "unsupported_ops"):
         if key in graph:
             own[key.replace("_", " ")] = ", ".join(graph[key]) or "none"
+    if graph.get("outputs") and not graph.get("signatures"):
+        own["likely outputs"] = listed(graph["outputs"], 12)
     remarks = list(graph.get("problems", ()))
     if graph.get("optimizers") == []:
         own["optimizer"] = "none"
@@ -77,9 +80,12 @@ def _with_graph_spread_out(contents: dict[str, Any]) -> dict[str, Any]:
         own[f"optimizer {each['name']}"] = "; ".join(filter(None, parts))
         remarks += [f"{each['name']}: {text}" for text in each["problems"] + each["notes"]]
     own |= {f"note {number}": text for number, text in enumerate(remarks, 1)}
+    tables = {key: graph.get(key) for key in ("inputs", "features")}
+    for name, signature in graph.get("signatures", {}).items():
+        tables |= {f"{name} {side}": tensors for side, tensors in signature.items()}
     spread: dict[str, Any] = {}
     for key, value in contents.items():
-        spread |= {**own, "inputs": graph.get("inputs")} if key == "graph" else {key: value}
+        spread |= own | tables if key == "graph" else {key: value}
     return spread
 
 

@@ -34,7 +34,7 @@ def locate(path: PathLike) -> tuple[str, str | None]:
     if fs.is_dir(path):
         return _in_folder(path)
     if fs.is_file(path) and not name.endswith(".index") and name != "checkpoint":
-        _refuse_keras_file(path)
+        refuse_keras_file(path)
         return path, _newest(folder)
     if fs.is_file(path + ".meta"):
         raise CheckpointError(f"There is no checkpoint at {path}, only its graph {path}.meta.")
@@ -94,7 +94,7 @@ def _in_folder(folder: str) -> tuple[str, str | None]:
         raise _keras_error(folder, "unzipped (.keras)")
     for pattern in _KERAS_FILES:
         for path in _matching(folder, pattern):
-            _refuse_keras_file(path)
+            refuse_keras_file(path)
     raise GraphError(f"There is no TensorFlow graph in {folder}: no .meta, .pb or .pbtxt file.")
 
 
@@ -147,7 +147,7 @@ def _matching(folder: str, pattern: str) -> list[str]:
     return list(filter(fs.is_file, (os.path.join(folder, name) for name in shown)))
 
 
-def _refuse_keras_file(path: str) -> None:
+def refuse_keras_file(path: str) -> None:
     """Keras's own formats hold a model's layers and weights, and no graph."""
     try:
         with fs.open_stream(path) as stream:

@@ -11,7 +11,9 @@ from torch import Tensor
 
 from stepwell.checkpoint._tensorflow import TensorFlowReader
 from stepwell.errors import GraphError
+from stepwell.graph._inputs import resolve
 from stepwell.graph._nodes import Ref
+from stepwell.graph._outputs import fed_by_pipelines
 from stepwell.graph._pipeline import Pipeline, pipeline_of
 from stepwell.graph._program import Program
 from stepwell.graph._restoring import Restorer
@@ -63,9 +65,15 @@ class ImportedGraph:
         program = Program(Subgraph(roles, [ref], ()), [ref])
         return program([], list(map(self.value, program.variables)))[0][0]
 
-    def unsupported(self, refs: Iterable[Ref]) -> list[str]:
-        """The ops that these tensors need, and that cannot be run."""
-        return Subgraph(self.roles, refs, ()).unsupported()
+    def unsupported(self, names: Iterable[str]) -> list[str]:
+        """The ops that these tensors need and that cannot be run, but for an input pipeline's."""
+        refs = [resolve(self.graph, name) for name in names]
+        if isinstance(pipeline := self.pipeline, str):
+            return Subgraph(self.roles, refs, fed_by_pipelines(self.graph)).unsupported()
+        refs = [pipeline.moved.get(ref, ref) for ref in refs]
+        refs += [ref for each in pipeline.stacked for ref in each.example]
+        ports = [ref for each in pipeline.parsed for ref in each.ports]
+        return Subgraph(pipeline.roles, refs, ports).unsupported()
 
     def saved_step(self) -> int | None:
         """The checkpoint's step: its counters' if they agree, and otherwise that of its name."""

@@ -248,11 +248,16 @@ class Run:
         return pipeline
 
     def _features_among(self, names: Iterable[str], fetched: list[tuple[str, Ref]]) -> set[str]:
-        """A name that is also that of a node which the outputs need means the node."""
+        """A name means a node that the outputs need, unless it comes with a feature's spec."""
         graph = self._imported.graph
-        if not (isinstance(names, Mapping) and all(isinstance(s, Spec) for s in names.values())):
-            needed = graph.ancestors(ref.node for _, ref in fetched)
-            names = [n for n in names if isinstance(n, str) and Ref.parse(n).node not in needed]
+        specs = names if isinstance(names, Mapping) else {}
+        needed = graph.ancestors(ref.node for _, ref in fetched)
+        names = [
+            name
+            for name in names
+            if isinstance(specs.get(name), Spec)
+            or (isinstance(name, str) and Ref.parse(name).node not in needed)
+        ]
         if not names or isinstance(pipeline := self._imported.pipeline, str):
             return set()
         keys = {each.feature.key for each in pipeline.parsed}

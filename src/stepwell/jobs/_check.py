@@ -58,7 +58,7 @@ def _one_step(run: Run) -> Findings:
     sizes = {
         "weights": _bytes(named.values()),
         "gradients": gradients.most_bytes,
-        "state": _bytes(_tensors_in(run.optimizer.state_dict())),
+        "state": _bytes(_tensors_in([each.state_dict() for each in run.optimizers.values()])),
     }
     return found | {"no_gradient": missed, "loss": session.losses["loss"], "bytes": sizes}
 
@@ -127,13 +127,13 @@ def _parameters(run: Run) -> Findings:
             "last_lr": None if run.steps is None else rates[-1],
         }
         for name, group, rates in zip(
-            group_names(run), run.optimizer.param_groups, group_rates(run)[1], strict=True
+            group_names(run), run.param_groups, group_rates(run)[1], strict=True
         )
     ]
     return {
         "parameters": _count(run.model.parameters()),
         "frozen": _count(param for param in run.model.parameters() if not param.requires_grad),
-        "optimizer": type(run.optimizer).__name__,
+        "optimizer": " and ".join(type(each).__name__ for each in run.optimizers.values()),
         "groups": groups,
     }
 

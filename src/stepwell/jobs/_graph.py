@@ -1,4 +1,4 @@
-"""A job whose [model] is a TensorFlow 1 run: its module, and how batches feed it."""
+"""A job whose [model] is a TensorFlow run: its module, and how batches feed it."""
 
 from __future__ import annotations
 
@@ -14,7 +14,8 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from stepwell import graph
-from stepwell.errors import SettingsError
+from stepwell.data._records._specs import Spec
+from stepwell.errors import GraphError, SettingsError
 from stepwell.graph._inputs import describe, prepared, resolve
 from stepwell.graph._nodes import Ref
 from stepwell.graph._run import imported_graph
@@ -34,6 +35,7 @@ class GraphConfig:
     run: graph.Run
     sources: dict[str, str | int]  # each input, with the feature or the part of a batch for it
     target: str | None
+    features: dict[str, Spec]  # those that the graph parses, if they are its inputs
 
     @property
     def outputs(self) -> list[str]:
@@ -47,26 +49,37 @@ class GraphConfig:
     def takes_names(self) -> bool:
         return any(isinstance(source, str) for source in self.sources.values())
 
-    def module(self) -> Module:
-        return self.run.module([*self.sources, *self.settings.constants], self.outputs)
+    def specs_for(self, target: str | None) -> dict[str, Spec | None]:
+        """What to read from records: each source as the graph parsed it, or as they suggest."""
+        specs = {str(source): self.features.get(name) for name, source in self.sources.items()}
+        return specs if target is None else {target: None} | specs
 
-    def optimizer(self) -> dict[str, Any]:
-        """The facts of the graph's optimizer that the job means."""
+    def module(self) -> Module:
+        inputs = {
+            name: self.features.get(name) for name in [*self.sources, *self.settings.constants]
+        }
+        with told():
+            return self.run.module(inputs, self.outputs).train()
+
+    def optimizers(self) -> list[dict[str, Any]]:
+        """The facts of the graph's optimizer that the job means, or of all that share its loss."""
         found = {each["name"]: each for each in recover.describe(imported_graph(self.run))}
         if not found:
             raise ValueError("the graph has no optimizer: give model.loss and optimizer.name")
         if (name := self.settings.optimizer) is not None:
             if name not in found:
                 raise ValueError(f"the graph has no optimizer {name!r}. {hint(name, found)}")
-            return found[name]
+            return [found[name]]
         wanted = set(map(Ref.parse, self.settings.loss or ()))
         fitting = [each for each in found.values() if set(map(Ref.parse, each["losses"])) == wanted]
-        if len(candidates := fitting or [*found.values()]) > 1:
+        candidates = fitting or [*found.values()]
+        trained = [name for each in candidates for name in each["variables"]]
+        if len({each["loss"] for each in candidates}) > 1 or len(set(trained)) < len(trained):
             listed = ", ".join(f"{each['name']!r} (loss {each['loss']})" for each in candidates)
             raise ValueError(
                 f"the graph has several optimizers. Name one in model.optimizer: {listed}"
             )
-        return candidates[0]
+        return candidates
 
     def count_steps_of(self, optimizer: Optimizer) -> None:
         """A model may read the global step, which only the graph's own optimizer advances."""
@@ -136,25 +149,52 @@ def configure(
     before, run = len(problems), None
     with problems.catching("model.graph"), torch.random.fork_rng([]), told():
         torch.manual_seed(whole.seed % 2**64 if is_valid(whole.seed) else 0)  # for initializers
-        run = graph.import_run(settings.graph)
+        run = graph.import_run(settings.graph, assets=settings.assets)
     if run is None:
         return None
+    features = _features(settings, run, problems)
     sources: dict[str, str | int]
     if isinstance(settings.inputs, dict):
         sources = settings.inputs
     else:
-        sources = {name: at for at, name in enumerate(settings.inputs)}
-        if len(sources) < len(settings.inputs):
+        names = list(features) if settings.inputs is None else settings.inputs
+        sources = {name: name if features else at for at, name in enumerate(names)}
+        if len(sources) < len(names):
             problems.add("model.inputs", "this names an input twice")
-    for name in sources:
+    for name in sources if not features else ():
         with problems.catching("model.inputs"):
             resolve(imported_graph(run).graph, name)
     _check_constants(settings, run, sources, problems)
-    made = GraphConfig(settings, run, sources, whole.data.target if is_valid(whole.data) else None)
+    target = whole.data.target if is_valid(whole.data) else None
+    made = GraphConfig(settings, run, sources, target, features)
     _check_outputs(made, whole.loss is None, problems)
     if len(problems) == before:
         _check_complete(made, problems)
     return made if len(problems) == before else None
+
+
+def _features(settings: _schema.Graph, run: graph.Run, problems: Problems) -> dict[str, Spec]:
+    """The graph's features that the job feeds by name: all, unless it lists its inputs."""
+    try:
+        features = run.features
+    except GraphError:
+        if settings.inputs is None:
+            have = f" Its placeholders: {'; '.join(map(str, run.inputs.values()))}" * bool(
+                run.inputs
+            )
+            why = imported_graph(run).pipeline
+            problems.add(
+                "model.inputs", f"this is required, as the graph has no features. {why}{have}"
+            )
+        return {}
+    if (
+        settings.inputs is not None
+        and set(settings.inputs) <= imported_graph(run).graph.nodes.keys()
+    ):
+        return {}
+    return {
+        n: spec for n, spec in features.items() if settings.inputs is None or n in settings.inputs
+    }
 
 
 @contextlib.contextmanager
@@ -174,7 +214,7 @@ def _check_outputs(made: GraphConfig, takes_graphs_loss: bool, problems: Problem
         problems.add("model.output", "this is required with a loss of your own, but missing")
     elif takes_graphs_loss and not settings.loss:
         with problems.catching("model.loss"):
-            settings.loss = made.optimizer()["losses"]
+            settings.loss = made.optimizers()[0]["losses"]
             if not settings.loss:
                 raise ValueError("the graph does not tell what it minimises: name that tensor")
     for name in made.outputs:
@@ -205,18 +245,17 @@ def _check_constants(
 
 
 def _check_complete(made: GraphConfig, problems: Problems) -> None:
-    run = made.run
-    fed = [
-        resolve(imported_graph(run).graph, name)
-        for name in [*made.sources, *made.settings.constants]
-    ]
-    wanted = [resolve(imported_graph(run).graph, name) for name in made.outputs]
-    if missing := Subgraph(imported_graph(run).roles, wanted, fed).missing():
-        needs = "; ".join(str(run.inputs[name]) for name in missing)
-        problems.add("model.inputs", f"the graph also needs, here or in model.constants: {needs}")
-        return
-    with problems.catching("model"):
-        made.module()
+    run, names = made.run, [*made.sources, *made.settings.constants]
+    if not made.features:
+        imported = imported_graph(run)
+        fed, wanted = ([resolve(imported.graph, n) for n in each] for each in (names, made.outputs))
+        if missing := Subgraph(imported.roles, wanted, fed).missing():
+            needs = "; ".join(str(describe(imported.graph, Ref(name))) for name in missing)
+            cause = f"the graph also needs, here or in model.constants: {needs}"
+            problems.add("model.inputs", cause)
+            return
+    with problems.catching("model"), told(quietly=True):
+        run.module({name: made.features.get(name) for name in names}, made.outputs)
 
 
 def _part(values: Any, name: str, source: str | int) -> Any:

@@ -22,6 +22,11 @@ class GraphOptimizerConfig(_optimizer.OptimizerConfig):
     graph: _graph.GraphConfig
     name: str  # in the graph
     keeps_rate: bool
+    is_shared: bool = False  # whether the loss has other optimizers too
+    others: list[GraphOptimizerConfig] = dataclasses.field(default_factory=list)
+
+    def parts(self) -> dict[str, _optimizer.OptimizerConfig]:
+        return {each.name: each for each in (self, *self.others)}
 
     def build(
         self, model: Module, rate_for: Callable[[float], Rate], problems: Problems, step: int
@@ -36,7 +41,8 @@ class GraphOptimizerConfig(_optimizer.OptimizerConfig):
             options["lr"] = rate_for(self.lr)
         with _graph.told():
             optimizer = self.graph.run.optimizer(name=self.name, **options)
-        state = state_of(optimizer)
+        state, own = state_of(optimizer), {p for g in optimizer.param_groups for p in g["params"]}
+        masks = {param: mask for param, mask in masks.items() if param in own or not self.is_shared}
         if self.graph.settings.restart:
             optimizer.reset_state()
             state.extras, state.counts = {}, Counts()
@@ -52,11 +58,28 @@ def is_wanted(settings: Any) -> bool:
 def configure(
     settings: _schema.Optimizer, graph: _graph.GraphConfig, schedule: Any, problems: Problems
 ) -> GraphOptimizerConfig | None:
-    before, settings.name, found = len(problems), "graph", None
+    """The job's keys go to each of the optimizers that share the loss."""
+    settings.name, configs = "graph", []
     with problems.catching("optimizer"):
-        found = graph.optimizer()
-    if found is None:
+        for found in graph.optimizers():
+            if (config := _configure_one(found, settings, graph, schedule, problems)) is None:
+                return None
+            configs.append(config)
+    if not configs:
         return None
+    for config in configs:
+        config.is_shared = len(configs) > 1
+    return dataclasses.replace(configs[0], others=configs[1:])
+
+
+def _configure_one(
+    found: dict[str, Any],
+    settings: _schema.Optimizer,
+    graph: _graph.GraphConfig,
+    schedule: Any,
+    problems: Problems,
+) -> GraphOptimizerConfig | None:
+    before = len(problems)
     kind = CLASSES.get(found["kind"])
     parameters = (kind and _values.parameters_of(kind, skip=1)) or {}
     parameters.pop("**", None)

@@ -205,6 +205,8 @@ def _check_graph(job: Job, graph: _graph.GraphConfig) -> None:
     settings, evaluation = job.settings, job.evaluation
     for data in filter(None, [job.data, evaluation.data if evaluation else None]):
         data.keeps_names = graph.takes_names
+        if graph.features and data.features is None and not data.transform:
+            data.features = graph.specs_for(data.settings.target)
     names = [each.name for each in evaluation.metrics if not each.takes_model] if evaluation else []
     if names and graph.settings.output is None:
         job.problems.add("model.output", f"this is required for {names[0]}, but missing")

@@ -93,6 +93,10 @@ class OptimizerConfig:
     masks: list[Callable[..., Any]]
     averages: bool
 
+    def parts(self) -> dict[str, OptimizerConfig]:
+        """Each optimizer that steps, by name. Only a TensorFlow graph can have several."""
+        return {"optimizer": self}
+
     def build(
         self, model: Module, rate_for: Callable[[float], Rate], problems: Problems, step: int
     ) -> tuple[Optimizer, ApplyJobSettings] | None:

@@ -33,10 +33,11 @@ def range_test(job: Job, lowest: float, highest: float, steps: int) -> Sweep:
     assert constant is not None
     job = dataclasses.replace(job, schedule=constant)
     if isinstance(job.optimizer, _graph_optimizer.GraphOptimizerConfig):
-        job.optimizer = dataclasses.replace(job.optimizer, keeps_rate=False)
+        others = [dataclasses.replace(each, keeps_rate=False) for each in job.optimizer.others]
+        job.optimizer = dataclasses.replace(job.optimizer, keeps_rate=False, others=others)
     run = Run(job)
     base = job.optimizer.lr
-    ratios = [group["lr"] / base if base else 1.0 for group in run.optimizer.param_groups]
+    ratios = [group["lr"] / base if base else 1.0 for group in run.param_groups]
     sweeper = _Sweeper(run, np.geomspace(lowest, highest, steps).tolist(), ratios)
     endless: dict[str, Any] = dict(max_steps=None, epochs=None, on_nonfinite="ignore")
     with run.session(None, [sweeper, progress_hook(steps)], progress=False, **endless) as session:
@@ -60,14 +61,14 @@ def suggestion(rates: list[float], losses: list[float], smoothed: list[float]) -
 
 class _Sweeper(Hook):
     def __init__(self, run: Run, rates: list[float], ratios: list[float]) -> None:
-        self._optimizer, self._ratios = run.optimizer, ratios
+        self._run, self._ratios = run, ratios
         self.rates = rates
         self.losses: list[float] = []
         self.smoothed: list[float] = []
         self.diverged = False
 
     def before_step(self, session: Session) -> None:
-        for group, ratio in zip(self._optimizer.param_groups, self._ratios, strict=True):
+        for group, ratio in zip(self._run.param_groups, self._ratios, strict=True):
             group["lr"] = ratio * self.rates[len(self.losses)]
 
     def after_step(self, session: Session) -> None:

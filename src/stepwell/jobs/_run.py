@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch.nn import Module
 from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
 
 from stepwell import _filesystem as fs
 from stepwell import hooks, schedules
@@ -27,6 +28,7 @@ from stepwell.jobs._instances import Instances
 from stepwell.jobs._job import Job
 from stepwell.jobs._length import last_step, remarks
 from stepwell.jobs._logging import log_line
+from stepwell.jobs._optimizer import ApplyJobSettings
 from stepwell.jobs._problems import from_users_code
 from stepwell.jobs._record import Record
 from stepwell.jobs._schedule import Rate
@@ -82,12 +84,18 @@ class Run:
             worker.shard(self.model, job.cluster, job.device)
         if stays:  # its device is known only now
             self._precision = Precision(settings.precision, self.model.parameters())
-        built = None
-        with problems.catching("schedule"):
-            built = job.optimizer.build(self.model, self._rate, problems, self.first_step)
-        problems.raise_any()
-        assert built is not None
-        self.optimizer, self.settings_hook = built
+        self.optimizers: dict[str, Optimizer] = {}
+        self.settings_hooks: list[ApplyJobSettings] = []
+        for name, config in job.optimizer.parts().items():
+            with problems.catching("schedule"):
+                if built := config.build(self.model, self._rate, problems, self.first_step):
+                    self.optimizers[name] = built[0]
+                    self.settings_hooks.append(built[1])
+            problems.raise_any()
+        self.optimizer, *others = self.optimizers.values()
+        if others and worker.place is not None:
+            problems.add("model.optimizer", "parameter servers run one optimizer: name it")
+            problems.raise_any()
         _report_layers_in_eval_mode(self.model)
         if settings.compile:
             # The model stays itself, for a loss that reads it. Its compile() skips a Sequential.
@@ -99,6 +107,11 @@ class Run:
         problems.raise_any()
         if not worker.is_chief:  # for dropout and the like; the weights and the order are shared
             _seed(int(np.random.SeedSequence([settings.seed, worker.rank]).generate_state(1)[0]))
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:
+        """Those of all the optimizers."""
+        return [group for each in self.optimizers.values() for group in each.param_groups]
 
     def minimize(self, session: Session, batch: Any) -> None:
         """Train on a batch of the training data, as it came."""
@@ -155,13 +168,13 @@ class Run:
         )
         if self.worker.place is not None and self.steps is not None:
             own |= dict(max_steps=self.steps, epochs=None)  # or the chief's pace would decide
-        settings_hooks = [] if self.worker.only_trains else [self.settings_hook]
+        settings_hooks = [] if self.worker.only_trains else self.settings_hooks
         buffers = [self.instances] if self.instances.state_dict() else []
         try:
             return Session(
                 directory,
                 model=self._trained,
-                optimizer=self.optimizer,
+                optimizer=self.optimizers if len(self.optimizers) > 1 else self.optimizer,
                 data=self.data,
                 hooks=[*settings_hooks, *buffers, *extra_hooks],
                 **own | options,

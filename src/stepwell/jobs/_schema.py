@@ -19,7 +19,8 @@ class Call:
 @dataclass(kw_only=True)
 class Graph:
     graph: str
-    inputs: list[str] | dict[str, str | int]
+    assets: list[str] | dict[str, str] | None = None
+    inputs: list[str] | dict[str, str | int] | None = None
     constants: dict[str, Any] = field(default_factory=dict)
     evaluation_constants: dict[str, Any] = field(default_factory=dict)
     loss: list[str] | None = None
