@@ -41,6 +41,7 @@ os.environ.update(
     STORAGE_EMULATOR_HOST="no endpoint",
     FSSPEC_GS_TOKEN="anon",
     FSSPEC_GCS_TOKEN="anon",
+    GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT="false",  # which has an endpoint of its own
     MLFLOW_DISABLE_TELEMETRY="true",
     WANDB_ERROR_REPORTING="false",
     WANDB_MODE="offline",

@@ -14,7 +14,7 @@ from typing import Any
 from urllib.parse import unquote
 
 # fsspec's caches may stand before the scheme. A single letter is a drive.
-_SCHEME = r"(?:[a-z]+::)*[A-Za-z][A-Za-z0-9+.-]+:"
+_SCHEME = r"(?:[a-z]{1,20}::){0,3}[A-Za-z][A-Za-z0-9+.-]{1,30}:"
 _ROOT = re.compile(rf"{_SCHEME}//[^/]*")
 _COLLAPSED = re.compile(rf"({_SCHEME})[/\\](?![/\\])")  # a Path makes one slash of a URL's two
 _LOCAL = re.compile(r"(?:file|local)://(?:localhost(?=/))?")

@@ -197,6 +197,16 @@ def test_a_run_too_short_for_its_average_or_warm_up_says_so(tmp_path):
     assert "warm-up" not in said
 
 
+def test_a_warm_start_with_the_optimizer_adopts_the_run(tmp_path):
+    job = project(tmp_path)
+    train(job, "steps=4", directory=tmp_path / "first")
+    options = ["warm_start.path=first", "warm_start.optimizer=true", "steps=6"]
+    result, said = train(job, *options, directory=tmp_path / "branch")
+    assert "(stepwell) at step 4" in said
+    assert result["step"] == 6
+    assert sw.load_variable(tmp_path / "branch", "1.num_batches_tracked") == 6
+
+
 def test_a_warm_start(tmp_path):
     job = project(tmp_path)
     first = weights(job, directory=tmp_path / "first")

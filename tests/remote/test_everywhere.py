@@ -6,6 +6,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
+import fsspec
 import pytest
 import torch
 from click.testing import CliRunner
@@ -18,6 +19,7 @@ from stepwell import v1 as train
 from stepwell._filesystem import remote_file
 from stepwell.cli import main
 from stepwell.errors import CheckpointError
+from tests.checkpoint.runs import described, opened, state_of
 from tests.helpers import assert_same_bits
 from tests.jobs import projects
 from tests.remote import s3
@@ -171,6 +173,39 @@ def test_a_job_keeps_its_urls_secrets_out_of_its_record_and_its_log(tmp_path, me
     assert "STOP" in said
     projects.train(job, hooks, "steps=12")
     assert "hunter2" not in said + (tmp_path / "runs/job/settings.json").read_text()
+
+
+def test_an_evaluation_takes_the_secrets_from_the_jobs_file(tmp_path):
+    evaluation = """
+[evaluation.function]
+function = "signed:length"
+arguments.url = "memory://data?signature=hunter2"
+"""
+    job = projects.project(tmp_path, projects.JOB + evaluation)
+    (tmp_path / "signed.py").write_text("def length(model, url):\n    return {'n': len(url)}")
+    assert projects.train(job)[0]["metrics"] == {"n": 31}
+    assert "hunter2" not in (tmp_path / "runs/job/settings.json").read_text()
+    result = CliRunner().invoke(main, ["evaluate", str(tmp_path / "runs/job"), "--json"])
+    assert json.loads(result.stdout)["metrics"] == {"n": 31}
+
+
+def test_a_stored_run_from_a_bucket_goes_on(memory):
+    """It was killed in its third save, and its second was of a pause."""
+    stored = Path(__file__).with_name("run-version-1")
+    fsspec.filesystem("memory").put(str(stored), memory, recursive=True)
+    assert [row.step for row in sw.summary.read_scalars(memory)] == list(range(1, 7))
+    assert sw.best_checkpoint(memory) == f"{memory}/step-00000004"
+    with opened(memory, keep=1, keep_best="loss") as store:
+        assert described(store.load_newest().state) == described(state_of(4))
+        store.save(7, state_of(7), {"loss": 3})
+    assert [name for name in fs.names_in(memory) if "step-" in name] == [
+        "step-00000002",
+        "step-00000007",
+    ]
+    assert fs.names_in(f"{memory}/{fs.GENERATIONS}") == ["00000002"]
+    with sw.summary.EventWriter(memory) as writer:
+        writer.rewind(5)
+    assert [row.step for row in sw.summary.read_scalars(memory)] == [1, 2, 3, 4]
 
 
 @pytest.mark.parametrize(

@@ -72,8 +72,10 @@ def test_mlflow_gets_one_run_with_each_value_once(tmp_path, mlflow_store):
     ]
     assert history == losses(tmp_path / "first")
     assert any("sample" in each.path for each in mlflow_store.list_artifacts(run_id, "images"))
-    train(tmp_path / "second", other := make())
+    with pytest.raises(CrashError):
+        train(tmp_path / "second", other := make(), crash_at=1)
     assert other.run_id != run_id
+    assert mlflow_store.get_run(other.run_id).info.status == "KILLED"
 
 
 def test_a_tracker_that_fails_costs_a_warning(tmp_path, mlflow_store, monkeypatch):

@@ -217,6 +217,8 @@ def _request(url: str, action: Callable[[Any, str], _T], *, writes: bool = False
 def _translated(error: Exception, url: str) -> OSError:
     """An `OSError` that names the URL. All that is not known to last is taken for an outage."""
     reason = _urls.scrubbed(getattr(error, "strerror", None) or str(error) or repr(error))
+    if isinstance(error, FileNotFoundError) and " " not in reason:  # only the path once more
+        reason = "not found"
     message = f"{url}: {reason.rstrip('.')}."
     for kind in (FileNotFoundError, FileExistsError, NotADirectoryError, PermissionError):
         if isinstance(error, kind):

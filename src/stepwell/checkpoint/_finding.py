@@ -82,7 +82,7 @@ def best_checkpoint(
         order = ranked(manifests, name, best_is or (own[1] if name == own[0] else "min"), newest)
         if not order:
             raise CheckpointError(
-                f"No checkpoint in {checkpoint_dir} has a number for {name!r}. They have {known}."
+                f"No checkpoint in {directory} has a number for {name!r}. They have {known}."
             )
         return order
 

@@ -37,8 +37,9 @@ class FrozenBase:
 
     def __init__(self, models: Mapping[str, Module], *, keep_copies: bool) -> None:
         self._models = models
-        self._copies = tempfile.TemporaryFile()  # noqa: SIM115, it lives as long as this object
-        weakref.finalize(self, self._copies.close)
+        if keep_copies:
+            self._copies = tempfile.TemporaryFile()  # noqa: SIM115, it lives as long as this object
+            weakref.finalize(self, self._copies.close)
         self._originals: dict[Place, _Original] = {}
         tied: dict[int, _Original] = {}
         for place, tensor in frozen_tensors(models):

@@ -23,8 +23,6 @@ from stepwell.checkpoint._staging import Staging
 from stepwell.errors import CheckpointError, ClusterError
 from stepwell.formats.checkpoints.files import DamagedFileError
 
-_POLL_SECONDS = 0.05
-
 
 @dataclasses.dataclass
 class _Save:
@@ -32,6 +30,7 @@ class _Save:
 
     step: int
     patience: fs.Patience
+    done_or_delayed: threading.Event
     told_of_delay: bool = False
     path: Location | None = None
     done: threading.Event = dataclasses.field(default_factory=threading.Event)
@@ -158,7 +157,8 @@ class Store:
         commit = self._format.stage(
             self.directory, step, state, copy, self._writers, self._retention
         )
-        save = _Save(step, fs.Patience(at_most=self._writers.longest_wait))
+        news = threading.Event()
+        save = _Save(step, fs.Patience(lambda _: news.set(), self._writers.longest_wait), news)
         work = (save, commit, manifest)
         try:
             if background:
@@ -186,11 +186,9 @@ class Store:
 
     def wait_unless_delayed(self) -> tuple[int, Location] | None:
         """As `wait`, but a save that meets an outage is left to go on in the background."""
-        if (save := self._pending) is not None and fs.is_url(self.directory):
-            while not save.done.wait(_POLL_SECONDS):
-                if save.patience.first_failure is not None:
-                    return self.poll()
-        return self.wait()
+        if (save := self._pending) is not None:
+            self._await(save.done_or_delayed)
+        return self.poll()
 
     def poll(self) -> tuple[int, Location] | None:
         """The step and path of a save completed since last asked. A failure is raised, once."""
@@ -297,16 +295,20 @@ class Store:
             save.failure = fs.outage_behind(error)
         finally:
             save.done.set()
+            save.done_or_delayed.set()
 
-    def _finish(self) -> None:
-        if (save := self._pending) is None:
-            return
+    def _await(self, event: threading.Event) -> None:
         try:
-            self._writers.wait(save.done)
+            self._writers.wait(event)
         except ClusterError:
             self._pending = None
             self._staging.release()  # the thread may yet come back, and go on writing
             raise
+
+    def _finish(self) -> None:
+        if (save := self._pending) is None:
+            return
+        self._await(save.done)
         self._pending = None
         if save.failure is not None:
             if not isinstance(save.failure, fs.ClaimLostError):

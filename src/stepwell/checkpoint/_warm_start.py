@@ -60,6 +60,7 @@ def load_by_name(
     assignment_map: Mapping[str, str] | None,
     *,
     partial: bool,
+    advice: str | None = None,
 ) -> WarmStart:
     """`init_from_checkpoint` for stepwell's own format, whose names and layouts are torch's."""
     with contextlib.ExitStack() as stack:
@@ -67,7 +68,7 @@ def load_by_name(
         sources = _sources(assignment_map, slots, reader)
         values, problems = _read(sources, slots, reader)
         if not values or (problems and not partial):
-            advice = "Use assignment_map for other names" + (
+            advice = advice or "Use assignment_map for other names" + (
                 ", or partial=True to load the rest." if values else "."
             )
             reasons = list(problems.values()) or ["the model has no variables"]

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from stepwell._urls import redacted
 from stepwell.errors import SettingsError
 from stepwell.jobs import _files
 from stepwell.jobs._dialects import OlderKeys, is_foreign
@@ -40,6 +42,7 @@ def combined(
         _add_file(table, path, [], older, problems)
     else:
         origin = "the run's settings"
+        recorded = _with_secrets(recorded, path)
         _merge(table, older.native_part(copy.deepcopy(recorded), origin), "", origin, problems)
     for override in overrides:
         key, equals, text = (part.strip() for part in override.partition("="))
@@ -51,6 +54,24 @@ def combined(
             _override(table, key, value, problems)
     older.resolve(table)
     return table
+
+
+def _with_secrets(recorded: Table, path: Path) -> Any:
+    """A run records its URLs without passwords and queries, so those are taken from the file."""
+    urls: dict[str, str] = {}
+
+    def each_text(value: Any, change: Callable[[str], str]) -> Any:
+        if isinstance(value, dict):
+            return {key: each_text(each, change) for key, each in value.items()}
+        if isinstance(value, list):
+            return [each_text(each, change) for each in value]
+        return change(value) if isinstance(value, str) and "://" in value else value
+
+    with contextlib.suppress(SettingsError, OSError):  # the run's settings stand without the file
+        each_text(
+            combined(path, (), Problems(str(path))), lambda url: urls.setdefault(redacted(url), url)
+        )
+    return each_text(recorded, lambda url: urls.get(url, url))
 
 
 def _add_file(

@@ -171,7 +171,7 @@ def _is_plain(value: Any) -> bool:
 
 def flattened(settings: dict[str, Any]) -> dict[str, Any]:
     """Recorded settings by their dotted keys, without those that say nothing of the training."""
-    return dict(_flat(settings, ""))
+    return dict(_flat(resolved(settings), ""))  # release 0.1 recorded a URL's query too
 
 
 def _flat(value: Any, key: str) -> Iterator[tuple[str, Any]]:

@@ -144,9 +144,9 @@ class MLflowWriter(TrackerWriter):
         found = self._client.get_experiment_by_name(name)
         return str(found.experiment_id if found else self._client.create_experiment(name))
 
-    def _end(self) -> None:
+    def _end(self, *, is_cut_short: bool) -> None:
         self._send()
-        self._client.set_terminated(self.run_id)
+        self._client.set_terminated(self.run_id, "KILLED" if is_cut_short else "FINISHED")
 
     def _errors(self) -> type[Exception]:
         kind: type[Exception] = self._library.MlflowException

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import importlib
 import json
+import sys
 from collections.abc import Iterator
 from typing import Any, ClassVar, Self
 
@@ -44,7 +45,7 @@ class TrackerWriter(Writer):
         is_open, self._is_open = self._is_open, False
         if is_open:
             with self._failures_as_os_errors():
-                self._end()
+                self._end(is_cut_short=sys.exception() is not None)
 
     def __enter__(self) -> Self:
         return self
@@ -86,7 +87,7 @@ class TrackerWriter(Writer):
         """Go on with that tracked run, or else make one. Return its id."""
         raise NotImplementedError
 
-    def _end(self) -> None:
+    def _end(self, *, is_cut_short: bool) -> None:
         raise NotImplementedError
 
     def _errors(self) -> type[Exception]:

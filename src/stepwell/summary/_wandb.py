@@ -98,9 +98,9 @@ class WandbWriter(TrackerWriter):
         self._run.define_metric("*", step_metric=_STEP)
         return str(self._run.id)
 
-    def _end(self) -> None:
+    def _end(self, *, is_cut_short: bool) -> None:
         self._send()
-        self._run.finish()
+        self._run.finish(exit_code=int(is_cut_short))
 
     def _errors(self) -> type[Exception]:
         kind: type[Exception] = self._library.Error

@@ -185,8 +185,9 @@ def _load_weights(source: Source, models: dict[str, Module]) -> tuple[int, list[
         parts = dict(zip(scopes, models.values(), strict=True))
     else:
         parts = models
+    advice = "Build the model as the original was built."
     report = load_by_name(
-        _pretrained.ValuesReader(source.path, weights), parts, names, partial=False
+        _pretrained.ValuesReader(source.path, weights), parts, names, partial=False, advice=advice
     )
     return len(report.loaded), report.unused
 

@@ -51,7 +51,7 @@ class TFRecordWriter:
         kind = (kind.lower() or "none") if isinstance(kind, str) else kind  # as TensorFlow spells
         _arguments.choice("compression", kind, ("gzip", "zlib", "none"))
         if fs.exists(self._path) and not fs.is_file(self._path):
-            raise ValueError(f"path must name a file, but {path} is a folder or a device")
+            raise ValueError(f"path must name a file, but {text} is a folder or a device")
         filesystem = fs.of(self._path)
         filesystem.ensure_folder(self._path.parent)
         self._draft = _Draft(filesystem.draft_in(self._path.parent, "records"), kind)
