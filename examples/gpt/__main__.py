@@ -22,6 +22,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--lr", type=float, default=8e-3)
     parser.add_argument("--width", type=int, default=128, help="a multiple of 8")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--lean", action="store_true", help="8-bit state and 24-bit weights")
     args = parser.parse_args(argv)
     if min(args.steps, args.lr, args.width) <= 0 or args.width % 8:
         parser.error("--steps, --lr and --width must be positive, and --width a multiple of 8")
@@ -32,10 +33,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     test_batches = list(DataLoader(held_out, batch_size=64))
 
     torch.manual_seed(args.seed)
-    model = GPT(args.width)
+    model = GPT(args.width).to(torch.bfloat16 if args.lean else torch.float32)
+    lean = {"state_dtype": torch.int8, "master_bits": 24} if args.lean else {}
     rate = sw.schedules.warmup_stable_decay(args.lr, args.steps)
     optimizer = sw.optim.Muon(
-        sw.optim.muon_groups(model), lr=rate, adjust_lr_fn="match_rms_adamw", clip_norm=1.0
+        sw.optim.muon_groups(model), lr=rate, adjust_lr_fn="match_rms_adamw", clip_norm=1.0, **lean
     )
 
     with sw.Session(

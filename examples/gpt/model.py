@@ -54,7 +54,7 @@ class GPT(nn.Module):
 def loss(model: nn.Module, batch: list[Tensor]) -> tuple[Tensor, Tensor]:
     """The mean cross-entropy of a batch's bytes, and how many they are."""
     tokens, targets = batch
-    logits = model(tokens).flatten(0, 1)
+    logits = model(tokens).flatten(0, 1).float()  # the model may be bfloat16
     mean = F.cross_entropy(logits, targets.flatten(), ignore_index=PADDING)
     return mean, (targets != PADDING).sum()
 

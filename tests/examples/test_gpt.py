@@ -17,9 +17,10 @@ def folder(tmp_path_factory):
     return fake_fortunes.write(tmp_path_factory.mktemp("gpt") / "texts", ["art", "law"], 300)
 
 
-def test_the_script_learns_and_resumes_with_the_same_bits(folder, tmp_path, capsys):
+@pytest.mark.parametrize("flags", [[], ["--lean"]])
+def test_the_script_learns_and_resumes_with_the_same_bits(folder, flags, tmp_path, capsys):
     torch.set_num_threads(1)
-    args = [str(folder), "--width", "16", "--steps", "12", "--lr", "0.05", "--dir"]
+    args = [str(folder), *flags, "--width", "16", "--steps", "12", "--lr", "0.05", "--dir"]
     script.main([*args, str(tmp_path / "whole")])
     assert float(re.search(r"loss: ([\d.]+) nats", capsys.readouterr().out)[1]) < 3.5
 

@@ -230,3 +230,17 @@ def test_the_hooks_go(how):
         optimizer.step_in_backward(False)
     model(0).backward()
     assert model.tied.weight.grad is not None
+
+
+def test_a_parameter_is_stepped_in_backward_by_one_optimizer():
+    model, first = started()
+    model(0).backward()
+    first.step()
+    second = sw.optim.SGD(model.parameters())
+    with pytest.raises(StepwellError, match=r"Another optimizer.*step_in_backward\(False\)"):
+        second.step_in_backward()
+    del first
+    second.step_in_backward()
+    for step in range(2):
+        model(step).backward()
+        second.step()

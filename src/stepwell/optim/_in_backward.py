@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import gc
 import threading
 import weakref
 from collections import Counter
@@ -34,6 +35,7 @@ _WHOLE_STEP_OPTIONS = {
 
 # Checks that a step may begin, and begins it.
 Begin = Callable[[], tuple[Stepper, OptimizerView]]
+_ACTIVE: weakref.WeakSet[InBackward] = weakref.WeakSet()
 
 
 class InBackward:
@@ -43,6 +45,7 @@ class InBackward:
         """`begin` is a method of the optimizer. Once nobody else needs that, the hooks go."""
         _check_options(view.state)
         check_alone(view.state, is_sharded=any(map(is_distributed, parameters_in(view.groups))))
+        _check_unclaimed(view.groups)
         self._begin = weakref.WeakMethod(begin)
         self._lock = threading.Lock()  # each device's backward pass has its own thread
         self._handles: dict[Tensor, Any] = {}
@@ -50,6 +53,7 @@ class InBackward:
         self._followed: list[tuple[int, bool]] = []
         self.abandon_step()
         self._follow(view)
+        _ACTIVE.add(self)
 
     @property
     def is_half_made(self) -> bool:
@@ -63,6 +67,9 @@ class InBackward:
         self._waiting: dict[Hashable, set[int]] = {}  # for the rest of their stack of matrices
         self._bucket: set[int] = set()
         self._elements = 0
+
+    def hooks(self, param: Tensor) -> bool:
+        return param in self._handles
 
     def remove(self) -> None:
         _remove(self._handles)
@@ -183,6 +190,19 @@ def _remove(handles: dict[Tensor, Any]) -> None:
         handles.popitem()[1].remove()
 
 
+def _check_unclaimed(groups: list[Group]) -> None:
+    def claimed() -> Member | None:
+        return next((m for m in members_of(groups) if any(a.hooks(m.param) for a in _ACTIVE)), None)
+
+    if claimed() is not None:
+        gc.collect()  # an optimizer that was dropped lingers in a cycle
+    if (member := claimed()) is not None:
+        raise StepwellError(
+            f"Another optimizer already steps {member.label} in backward, and would take its "
+            "gradient. Call that one's step_in_backward(False) first."
+        )
+
+
 def _check_options(state: OptimizerState) -> None:
     for name, advice in _WHOLE_STEP_OPTIONS.items():
         if getattr(state.options, name):
@@ -228,6 +248,6 @@ def _second_gradient(member: Member) -> str:
     return (
         f"A second gradient for {member.label} came before step(), but step_in_backward() has "
         "already applied its first. Call step() after each backward(), and add up losses instead "
-        "of accumulating gradients. Activation checkpointing needs use_reentrant=False, and the "
-        "model cannot be in DistributedDataParallel."
+        "of accumulating gradients. Other causes are checkpointing with use_reentrant=True, "
+        "DistributedDataParallel, and an earlier optimizer that lacks step_in_backward(False)."
     )
