@@ -41,6 +41,15 @@ nav:
           - start/optimizers.md
           - start/schedules.md
   - Guides:
+      - Tasks:
+          - guides/gpt.md
+          - guides/lora.md
+          - guides/images.md
+          - guides/recommender.md
+          - guides/less-memory.md
+          - guides/preemptible.md
+          - guides/other-trainers.md
+          - guides/continue-tensorflow.md
       - Topics:
           - guides/checkpoints.md
           - guides/object-stores.md
@@ -100,6 +109,8 @@ nav:
           - reference/command.md
           - reference/jobs.md
       - Details:
+          - reference/session-details.md
+          - reference/optimizer-details.md
           - reference/update-rules.md
           - reference/memory.md
           - reference/devices.md

@@ -16,7 +16,8 @@ FORMULA = re.compile(r'<(span|div) class="arithmatex">\\[(\[](.*?)\\[)\]]</\1>',
 def outside_docs(link, page):
     """The file that a link leads to, if the site would not have it."""
     target = Path(page.abs_src_path).parent.joinpath(link).resolve()
-    return None if target.is_relative_to(ROOT / "docs") else target.relative_to(ROOT)
+    is_outside = target.is_file() and not target.is_relative_to(ROOT / "docs")
+    return target.relative_to(ROOT) if is_outside else None
 
 
 def on_files(files, config):

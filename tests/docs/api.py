@@ -34,8 +34,8 @@ def exported(module=stepwell, path="sw"):
 
 def members(kind):
     """The methods and properties that stepwell defines for a class, in it or in a base."""
-    names = {name for base in kind.__mro__ if is_ours(base) for name in vars(base)}
-    for name in sorted(names):
+    names = [name for base in kind.__mro__ if is_ours(base) for name in vars(base)]
+    for name in dict.fromkeys(names):
         value = getattr(kind, name, None)
         if not name.startswith("_") and (inspect.isroutine(value) or isinstance(value, property)):
             yield name, value

@@ -4,7 +4,6 @@ A page's blocks run in order and share their names, starting from `usual`. A set
 starts afresh, in an empty folder, at the page's first block that holds its words.
 """
 
-import itertools
 import shutil
 import types
 from collections import OrderedDict
@@ -18,7 +17,9 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import stepwell as sw
 from stepwell import v1
+from tests.examples import fake_fashion, fake_fortunes
 from tests.graph import recorded_models, recorded_training
+from tests.helpers import ROOT
 from tests.porting import cases
 
 # (page, words in the block): why it cannot run here
@@ -107,7 +108,42 @@ def chain(**layers):
 
 
 @before("from-torch.md")
+@before("recommender.md")
+@before("less-memory.md")
+@before("preemptible.md")
+@before("other-trainers.md")
+@before("other-trainers.md", "lightning")
 def nothing():
+    return {}
+
+
+@before("gpt.md")
+def the_gpt_and_some_text():
+    shutil.copytree(ROOT / "examples" / "gpt", "gpt")
+    fake_fortunes.write(Path("texts"), ["art", "law"], 300)
+    return {}
+
+
+@before("lora.md")
+def a_tiny_base_in_place_of_the_download():
+    from tests.examples.test_lora import write_tiny_gpt
+
+    shutil.copytree(ROOT / "examples" / "lora", "lora")
+    fake_fortunes.write(Path("texts"), ["wisdom"], 60)
+    write_tiny_gpt(Path("distilbert/distilgpt2"))
+    return {}
+
+
+@before("images.md")
+def the_reader_and_some_images():
+    shutil.copy(ROOT / "examples" / "fashion.py", ".")
+    fake_fashion.write(Path("images"))
+    return {}
+
+
+@before("continue-tensorflow.md")
+def only_an_old_graph():
+    a_graph()
     return {}
 
 
@@ -245,12 +281,9 @@ def a_session_without_data():
     )
 
 
-@before("session.md", "session.autocast()")
-def a_session_in_bfloat16():
-    names = usual()
-    model, optimizer = names["model"], names["optimizer"]
-    session = sw.Session(model=model, optimizer=optimizer, data=[0], precision="bfloat16")
-    return names | dict(session=session, batches=itertools.chain(session))
+@before("session.md", "critic")
+def the_two_halves_of_a_gan():
+    return usual(generator=nn.Linear(8, 32), critic=nn.Linear(32, 1))
 
 
 @before("summaries.md")

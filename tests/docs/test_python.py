@@ -3,6 +3,7 @@
 import contextlib
 import os
 import tempfile
+import warnings
 
 import pytest
 
@@ -27,7 +28,7 @@ def _short_runs(monkeypatch):
 
     def start_short(self, *args, hooks=(), **options):
         limit = [FewSteps()] if type(self) is sw.Session else []  # v1's pages end by themselves
-        start(self, *args, hooks=[*hooks, *limit], **options)
+        start(self, *args, hooks=[*limit, *hooks], **options)
 
     monkeypatch.setattr(sw.Session, "__init__", start_short)
     monkeypatch.setattr(sw, "checkpoints_iterator", lambda path, timeout: follow(path, timeout=0))
@@ -36,11 +37,24 @@ def _short_runs(monkeypatch):
     v1.reset_default_graph()
 
 
+@pytest.fixture
+def _other_trainers():
+    """They give advice about workers and loggers, and Accelerate keeps its state in a class."""
+    from accelerate.state import AcceleratorState
+
+    AcceleratorState._reset_state(reset_partial_state=True)
+    with warnings.catch_warnings(action="ignore"):
+        yield
+    AcceleratorState._reset_state(reset_partial_state=True)
+
+
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name
 )
-def test_python_blocks_run(page, tmp_path, monkeypatch):
+def test_python_blocks_run(page, tmp_path, monkeypatch, request):
     unused, names = dict(SET_UPS), None
+    if page.name == "other-trainers.md":
+        request.getfixturevalue("_other_trainers")
     with contextlib.ExitStack() as sessions:
         for block in blocks(page, "python"):
             if any(is_about(entry, block) for entry in LEFT_OUT):
@@ -49,12 +63,11 @@ def test_python_blocks_run(page, tmp_path, monkeypatch):
             if set_ups or names is None:
                 sessions.close()
                 v1.reset_default_graph()
-                monkeypatch.chdir(tempfile.mkdtemp(dir=tmp_path))
+                monkeypatch.chdir(folder := tempfile.mkdtemp(dir=tmp_path))
+                monkeypatch.syspath_prepend(folder)  # as it is for a script there
                 names = (set_ups[-1] if set_ups else usual)() | {"__name__": "docs"}
                 if isinstance(session := names.get("session"), sw.Session):
                     sessions.enter_context(session)
-                    if "batches" in names:  # the block is the body of a loop
-                        next(names["batches"])
             # The padding makes a traceback show the page's own lines.
             exec(compile("\n" * block.line + block.text, page, "exec"), names)
 

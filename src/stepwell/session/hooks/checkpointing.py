@@ -45,7 +45,7 @@ class Checkpointer(PeriodicHook):
         flatten: For TensorFlow's format, as in `stepwell.porting.load`.
         before_save: Called with the session, in the training thread, before each save.
         after_save: Called with the step and the path, in the training thread, once the checkpoint
-            is safely stored.
+            is safely stored, and before it can be pruned.
 
     Raises:
         ValueError: Two options do not go together.
