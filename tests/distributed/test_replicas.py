@@ -1,5 +1,7 @@
 """Gradients across ranks, without a session. Each test runs many checks in one set of processes."""
 
+import warnings
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -130,6 +132,7 @@ def check_what_a_wrapper_has_missed_is_made_up_for():
         assert_gradients_of(model, batch)
 
     model, optimizer, replicas = prepared(DistributedDataParallel(Net()))
+    warnings.filterwarnings("ignore", "The .grad attribute")  # which dynamo reads in torch 2.11
     for called in (model, model.module, torch.compile(model, backend="eager"), model.module):
         loss_of(called, own_part(batch)).backward()
         replicas.average(optimizer)

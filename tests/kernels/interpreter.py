@@ -5,6 +5,7 @@
 
 import contextlib
 import threading
+import warnings
 from unittest import mock
 
 import numpy as np
@@ -50,6 +51,7 @@ def interpret(kernel, programs, arguments):
     with (
         _one_at_a_time,
         np.errstate(all="ignore"),
+        warnings.catch_warnings(action="ignore", category=DeprecationWarning),  # in Triton 3.6
         mock.patch.object(triton.JITFunction, "__call__", lambda f, *a, **k: f.fn(*a, **k)),
         mock.patch.object(libdevice, "pow", _power),
     ):
