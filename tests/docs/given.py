@@ -326,7 +326,6 @@ def a_keras_model():
 
 
 @before("graphs.md")
-@before("README.md", "import_run")
 def a_graph():
     shutil.copytree(recorded_training.prefix("mlp").parent, "old_run")
     return usual(loader=[(torch.randn(3, 3), torch.tensor([1, 2, 1]))] * 4)
