@@ -360,7 +360,7 @@ class FusedOptimizer(Optimizer):
         def add_own_part(_: Optimizer, saved: dict[str, Any]) -> None:
             part = _state_dict.own_part(self._view(), saved["param_groups"])
             if self._fused_state.is_in_zero and zero.calling_wrapper() is not None:
-                _zero.fold(saved, part, _state_dict.TABLES)
+                _zero.fold(saved, part, _state_dict.TABLES.values())
             elif not distributed_state_dict.is_calling():
                 saved[_state_dict.KEY] = part
             elif _distributed_checkpoint.needs_own_part(self._fused_state):
@@ -456,7 +456,9 @@ class FusedOptimizer(Optimizer):
     def _finish_loading(self) -> None:
         """Load what `ZeroRedundancyOptimizer` has written into the state, if it has."""
         if self._fused_state.is_in_zero and _zero.has_loaded(self.state):
-            self.load_state_dict(_zero.unfolded(Optimizer.state_dict(self), _state_dict.TABLES))
+            self.load_state_dict(
+                _zero.unfolded(Optimizer.state_dict(self), _state_dict.TABLES.values())
+            )
 
     def _begin_in_parts(self) -> tuple[Stepper, OptimizerView]:
         check_alone(self._fused_state)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import torch
-from torch import Tensor, baddbmm
+from torch import Tensor, baddbmm, bmm
 
 Coefficients = tuple[float, float, float]
 
@@ -36,7 +36,7 @@ def _iterated(x: Tensor, coefficients: Coefficients, steps: int) -> Tensor:
     """
     a, b, c = coefficients
     is_tall = x.size(1) > x.size(2)
-    gram = x.mT @ x if is_tall else x @ x.mT
+    gram = bmm(x.mT, x) if is_tall else bmm(x, x.mT)  # `@` would copy a lone matrix's transpose
     # Factors are kept without their term a, beside which the others would lose digits.
     factor = baddbmm(gram, gram, gram, beta=b, alpha=c)
     if steps == 1:
@@ -48,7 +48,7 @@ def _iterated(x: Tensor, coefficients: Coefficients, steps: int) -> Tensor:
         gram = baddbmm(half, factor, half, beta=a)
         factor = baddbmm(gram, gram, gram, beta=b, alpha=c)
         product = baddbmm(product, factor, product, beta=a)
-    return x @ product.mT if is_tall else product @ x
+    return bmm(x, product.mT) if is_tall else bmm(product, x)
 
 
 def _would_be_split(matrices: Tensor) -> bool:

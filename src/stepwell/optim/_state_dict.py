@@ -195,7 +195,9 @@ class Loader:
                     f"lack {', '.join(missing)}"
                 )
             # How the saving program ran its step says nothing about the state.
-            own = {key: group[key] for key in ("capturable", "differentiable") if key in group}
+            own: Group = {
+                key: group[key] for key in ("capturable", "differentiable") if key in group
+            }
             merged.append({**group, **saved_group, **own})
             view.update_rule.check_group(merged[-1])
         return merged

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 import threading
 from typing import Any
@@ -20,7 +19,7 @@ from stepwell.optim._trace import step_numbers
 from stepwell.optim._view import OptimizerView, Subset
 
 _PLANS_PER_PARAMETER = 2
-_ON_HOST = {flags: Control(*flags) for flags in itertools.product([False, True], repeat=2)}
+_ON_HOST = {(a, b): Control(a, b) for a in (False, True) for b in (False, True)}
 
 
 class Stepper:

@@ -6,7 +6,7 @@ own part of a state dict travels there, and the optimizer takes it out when it i
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection
 from typing import Any
 
 from stepwell._compat.zero import calling_wrapper
@@ -34,7 +34,7 @@ def is_wrapping(options: FusedOptions) -> bool:
     return True
 
 
-def fold(saved: dict[str, Any], part: dict[str, Any], tables: Sequence[str]) -> None:
+def fold(saved: dict[str, Any], part: dict[str, Any], tables: Collection[str]) -> None:
     """Give each parameter's state its entries of our part's `tables`, and a copy of the rest."""
     common = {name: entry for name, entry in part.items() if name not in tables}
     for number in (number for group in saved["param_groups"] for number in group["params"]):
@@ -47,7 +47,7 @@ def has_loaded(slots: TensorTable) -> bool:
     return any(_KEY in entries for entries in slots.values())
 
 
-def unfolded(saved: dict[str, Any], tables: Sequence[str]) -> dict[str, Any]:
+def unfolded(saved: dict[str, Any], tables: Collection[str]) -> dict[str, Any]:
     """Undo `fold`: a state dict with our part in its usual place."""
     folded = {n: entries[_KEY] for n, entries in saved["state"].items() if _KEY in entries}
     part = {name: entry for own in folded.values() for name, entry in own.items()}
