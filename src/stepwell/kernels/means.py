@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from stepwell.kernels import values
 from stepwell.kernels.extent import Extent
 from stepwell.kernels.program import walk
-from stepwell.kernels.values import MEAN_DIMS, Value
+from stepwell.kernels.values import MEAN_DIMS, Value, extent_of
 
 
 def resolve(
@@ -24,7 +24,7 @@ def resolve(
     while True:
         rewriter = _Rewriter(extents)
         stores = {name: rewriter.rewritten(value) for name, value in slots.items()}
-        widened = {name: extents[name] | value.extent for name, value in stores.items()}
+        widened = {name: extents[name] | extent_of(value) for name, value in stores.items()}
         if widened == extents:
             return rewriter.rewritten(result), stores, extents
         extents = widened
@@ -64,7 +64,7 @@ class _Rewriter:
             return values.tensor(name, extent) if extent else values.counter(name)
         if value.op == "mean":
             return _mean(args[0], MEAN_DIMS[str(value.data)])
-        if value.op == "norm" and args[0].extent != Extent.ELEMENT:
+        if value.op == "norm" and extent_of(args[0]) != Extent.ELEMENT:
             return _norm_of_small(args[0])
         if all(new is old for new, old in zip(args, value.args, strict=True)):
             return value
@@ -72,11 +72,11 @@ class _Rewriter:
 
 
 def _mean(x: Value, dim: int | None) -> Value:
-    if not (x.per_element if dim is None else x.extent.varies_along(dim)):
+    if not (x.per_element if dim is None else extent_of(x).varies_along(dim)):
         return x
     count = values.maximum(values.size(dim), 1)
     if dim is not None:
-        return Value("total", x, data=dim, extent=x.extent.without(dim)) * (1 / count)
+        return values.total(x, dim) * (1 / count)
     if x.op == "mul" and x.args[0] is x.args[1]:  # a norm's squares cannot overflow
         return values.norm(x.args[0]) ** 2 / count
     return Value("sum", x) / count
@@ -86,5 +86,5 @@ def _norm_of_small(x: Value) -> Value:
     """A kernel's norm counts each value once for every element of the parameter that it covers."""
     if not x.per_element:
         return abs(x)
-    repeats = [values.size(dim) for dim in (-1, -2) if not x.extent.varies_along(dim)]
+    repeats = [values.size(dim) for dim in (-1, -2) if not extent_of(x).varies_along(dim)]
     return values.norm(x) / values.sqrt(values.maximum(functools.reduce(Value.__mul__, repeats), 1))

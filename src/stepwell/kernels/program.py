@@ -12,7 +12,7 @@ import torch
 
 from stepwell.kernels.blockwise import scales_name
 from stepwell.kernels.extent import Extent
-from stepwell.kernels.values import ENDS_PASS, NORMS, THROUGH_SCRATCH, SettingAt, Value
+from stepwell.kernels.values import ENDS_PASS, NORMS, THROUGH_SCRATCH, SettingAt, Value, extent_of
 
 # Passes run by stage, and within one in order. Norms, sums and functions of matrices take the
 # stages from 0 up, as deep as they are nested. Weights and slots are stored only in the last.
@@ -129,7 +129,7 @@ class Program:
         self.quantised = quantised
         self.calls = cutter.calls()
         # The scratch tensors that hold sums of rows or columns.
-        self.totals = {name: v.extent for v, name in cutter.scratch.items() if v.op == "total"}
+        self.totals = {name: extent_of(v) for v, name in cutter.scratch.items() if v.op == "total"}
         self.norm_columns = max(cutter.columns.values(), default=GLOBAL_COLUMN) + 1
         self.has_global_norm = GLOBAL_COLUMN in cutter.columns.values()
         self.tensors = tuple(dict.fromkeys(name for each in self.passes for name in each.tensors))
@@ -193,18 +193,18 @@ class _Cutter:
                 self.columns[value] = GLOBAL_COLUMN if value.op == "global_norm" else own
             elif value.op in THROUGH_SCRATCH:
                 name = self.scratch[value] = f"<scratch {len(self.scratch)}>"
-                self.extents[name] = value.extent
+                self.extents[name] = extent_of(value)
                 if self._rows_of(value.args):
                     self._packed.add(name)
             elif value.op == "tensor":
-                self.extents[str(value.data)] = value.extent
+                self.extents[str(value.data)] = extent_of(value)
 
     def early_passes(self) -> list[Pass]:
         """The passes before the update. Values of one kind and stage share one."""
         due: dict[tuple[Any, ...], list[Value]] = defaultdict(list)
         for value in (*self.columns, *self.scratch):
             is_total = value.op == "total"
-            domain = value.args[0].extent if is_total else Extent.ELEMENT
+            domain = extent_of(value.args[0]) if is_total else Extent.ELEMENT
             kind = value in self.columns, domain, value.data if is_total else None
             due[self._stages[value], self._rows_of(value.args), *kind].append(value)
         passes = []

@@ -25,7 +25,9 @@ ENDS_PASS = NORMS | THROUGH_SCRATCH
 MEAN_DIMS = {"rows": -1, "columns": -2, "all": None}  # the dimension that a mean runs along
 # The names of the 0-d tensors that hold a whole parameter's sizes, by dimension.
 SIZES = {None: "<elements>", 0: "<length>", -2: "<height>", -1: "<width>"}
-_OF_ELEMENTS = frozenset({"tensor", "as_stored", "random_bits", "on_matrices"})
+_OF_ELEMENTS = frozenset(
+    {"tensor", "as_stored", "random_bits", "on_matrices", "high_part", "low_byte"}
+)
 
 
 class Value:
@@ -36,21 +38,17 @@ class Value:
     nothing per element.
     """
 
-    __slots__ = ("args", "data", "extent", "op")
+    __slots__ = ("_extent", "args", "data", "op")
     __array_ufunc__ = None  # NumPy scalars then defer to the reflected operators below
     __hash__ = object.__hash__
 
-    def __init__(
-        self, op: str, *args: Operand, data: Hashable = None, extent: Extent | None = None
-    ) -> None:
+    def __init__(self, op: str, *args: Operand, data: Hashable = None) -> None:
         self.op = op
         self.args = tuple(map(as_value, args))
         self.data = data
-        if extent is None:
-            own = Extent.ELEMENT if op in _OF_ELEMENTS else Extent.TENSOR
-            joined = () if op in NORMS else (arg.extent for arg in self.args)
-            extent = functools.reduce(operator.or_, joined, own)
-        self.extent: Extent = extent
+        own = Extent.ELEMENT if op in _OF_ELEMENTS else Extent.TENSOR
+        joined = () if op in NORMS else (arg._extent for arg in self.args)
+        self._extent: Extent = functools.reduce(operator.or_, joined, own)
         conditions = len(args) if op in LOGIC else 1 if op == "where" else 0
         if any(arg.is_condition != (i < conditions) for i, arg in enumerate(self.args)):
             raise TypeError(
@@ -61,7 +59,7 @@ class Value:
     @property
     def per_element(self) -> bool:
         """Whether it varies within a tensor, instead of being one number for all of it."""
-        return bool(self.extent)
+        return bool(self._extent)
 
     @property
     def is_condition(self) -> bool:
@@ -158,9 +156,18 @@ def as_value(operand: object) -> Value:
     raise TypeError(f"A rule computes with its arguments and plain numbers, got {operand!r}")
 
 
+def extent_of(value: Value) -> Extent:
+    return value._extent
+
+
+def _narrowed(value: Value, extent: Extent) -> Value:
+    value._extent = extent
+    return value
+
+
 def tensor(name: str, extent: Extent = Extent.ELEMENT) -> Value:
     """The current element of the tensor called `name`."""
-    return Value("tensor", data=name, extent=extent)
+    return _narrowed(Value("tensor", data=name), extent)
 
 
 def counter(name: str) -> Value:
@@ -201,10 +208,12 @@ def rounded(x: Value, name: str, bits: Value, half: int) -> Value:
 def split(x: Value, noise: Operand, names: Sequence[str]) -> dict[str, Value]:
     """What to store in a bfloat16 tensor and in one or two of bytes: see `kernels.split`."""
     parts = zip(names, ("high_part", "low_byte", "low_byte"), (16, 8, 0), strict=False)
-    return {
-        name: Value(op, x, noise, data=(name, shift), extent=Extent.ELEMENT)
-        for name, op, shift in parts
-    }
+    return {name: Value(op, x, noise, data=(name, shift)) for name, op, shift in parts}
+
+
+def total(x: Value, dim: int) -> Value:
+    """The sums along `dim`, which is -1 or -2."""
+    return _narrowed(Value("total", x, data=dim), extent_of(x).without(dim))
 
 
 def global_norm(x: Value) -> Value:
@@ -248,8 +257,8 @@ def mean(x: Value, over: Literal["rows", "columns", "all"] = "all") -> Value:
         ...     return w - h.lr * g / (sqrt(s.square) + 1e-8)
     """
     x, dim = as_value(x), MEAN_DIMS[choice("over", over, list(MEAN_DIMS))]
-    extent = Extent.TENSOR if dim is None else x.extent.without(dim)
-    return Value("mean", x, data=over, extent=extent)
+    extent = Extent.TENSOR if dim is None else extent_of(x).without(dim)
+    return _narrowed(Value("mean", x, data=over), extent)
 
 
 class SettingAt(NamedTuple):

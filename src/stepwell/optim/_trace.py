@@ -78,17 +78,9 @@ class Form(NamedTuple):
 class Weight(Value):
     """The weight as a rule gets it. A rule may branch on `w.ndim`, `w.dtype` and `w.is_cpu`."""
 
-    __slots__ = ("_form", "was_asked")
-
-    def __init__(self, form: Form, low_bytes: int) -> None:
-        high, low, last = map(values.tensor, (WEIGHT, *LOW_BYTES))
-        if low_bytes == 2:
-            super().__init__("joined", high, low * 256 + last, data=(WEIGHT, 0))
-        elif low_bytes:
-            super().__init__("joined", high, low, data=(WEIGHT, 8))
-        else:
-            super().__init__("tensor", data=WEIGHT)
-        self._form, self.was_asked = form, False
+    __slots__ = ("_form", "_was_asked")
+    _form: Form
+    _was_asked: bool
 
     @property
     def ndim(self) -> int:
@@ -106,8 +98,20 @@ class Weight(Value):
         return self._asked().device_type == "cpu"
 
     def _asked(self) -> Form:
-        self.was_asked = True
+        self._was_asked = True
         return self._form
+
+
+def _weight(form: Form, low_bytes: int) -> Weight:
+    high, low, last = map(values.tensor, (WEIGHT, *LOW_BYTES))
+    if low_bytes == 2:
+        weight = Weight("joined", high, low * 256 + last, data=(WEIGHT, 0))
+    elif low_bytes:
+        weight = Weight("joined", high, low, data=(WEIGHT, 8))
+    else:
+        weight = Weight("tensor", data=WEIGHT)
+    weight._form, weight._was_asked = form, False
+    return weight
 
 
 Rule = Callable[[Weight, Value, Slots, Settings], Value]
@@ -140,7 +144,7 @@ def trace(
     reads = Reads(sources, in_float32=[GROUP] if variant.in_float32 else [])
     settings = Settings(reads, GROUP, dict(variant.overrides))
     option, now = Settings(reads, OPTIONS), Settings(reads, STEP_NUMBERS)
-    weight = Weight(form, variant.low_bytes)
+    weight = _weight(form, variant.low_bytes)
     gradient, norm = _prepared_gradient(settings, option, now)
 
     slots = Slots(values.counter(STEP) + 1 if now.step is None else now.step)
@@ -192,7 +196,7 @@ def trace(
     sweeps.append(Sweep({**numbers, STEP: values.tensor(STEP) + 1} if counts else numbers))
     compact = GRADIENT if variant.by_rows else None
     program = Program(sweeps, measure=norm, compact=compact, quantised=quantised)
-    return TracedStep(program, reads, specs, form if weight.was_asked else None)
+    return TracedStep(program, reads, specs, form if weight._was_asked else None)
 
 
 def trace_buffer_average(sources: Sequence[Source]) -> TracedStep:
