@@ -154,6 +154,7 @@ def test_a_vector_in_a_muon_group_is_refused_with_the_fix():
         ("Muon", dict(adjust_lr_fn="rms")),
         ("Muon", dict(momentum=-1)),
         ("Muon", dict(row_beta=1)),
+        ("Muon", dict(betas=(0.9, 0.95))),
         ("Muon", dict(ns_dtype=torch.float16)),
         ("Adafactor", dict(eps=1e-3)),
         ("Adafactor", dict(eps=(-1, 1))),
@@ -218,6 +219,14 @@ def test_muon_groups_leave_embeddings_outputs_and_vectors_to_adamw():
     layers = [nn.Conv2d(1, 4, 3), nn.BatchNorm2d(4), nn.GRU(4, 4), nn.Linear(4, 1)]
     assert muon_names(nn.Sequential(*layers)) == ["0.weight", "2.weight_ih_l0", "2.weight_hh_l0"]
     assert muon_names(nn.Linear(4, 4)) == []
+
+
+def test_muon_groups_know_a_parametrised_layer_and_a_stack_of_experts():
+    experts = nn.ParameterDict({"weight": torch.ones(3, 4, 4)})
+    layers = [nn.Embedding(9, 4), nn.Conv1d(4, 4, 3), nn.Linear(4, 4), nn.Linear(4, 9)]
+    *hidden, output = map(nn.utils.parametrizations.weight_norm, layers)
+    found = muon_names(nn.Sequential(*hidden, experts, output))
+    assert found == [f"{n}.parametrizations.weight.original1" for n in (1, 2)]
 
 
 @pytest.mark.parametrize(

@@ -78,6 +78,11 @@ class Muon(DropIn, torch.optim.Muon):
             raise ValueError(
                 f"ns_dtype must be torch.bfloat16, torch.float32 or None, got {ns_dtype!r}"
             )
+        if "betas" in options:
+            raise TypeError(
+                'betas belong to the group that follows AdamW: Muon([matrices, {**rest, "betas": '
+                "(0.9, 0.95)}]), where matrices, rest = stepwell.optim.muon_groups(model)"
+            )
         defaults = dict(
             lr=lr,
             weight_decay=weight_decay,

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import re
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import ParametrizationList, is_parametrized
 
 from stepwell._variables import Patterns, compiled_patterns
 
 _TABLES = (nn.Embedding, nn.EmbeddingBag)
 _NORMS = (nn.LayerNorm, nn.RMSNorm)  # whose weights have the shape that they normalise
-_WEIGHT = re.compile("weight|^original")
 _USUAL_HEADS = frozenset(
     {"lm_head", "head", "classifier", "fc", "output", "score", "qa_outputs", "unembed"}
 )
@@ -21,8 +20,8 @@ def muon_groups(model: nn.Module, *, exclude: Patterns = None) -> list[dict[str,
     """A model's parameters in two groups for `Muon`: hidden matrices, and the rest for AdamW.
 
     The hidden matrices are the weights of linear, convolutional, attention and recurrent layers.
-    Embeddings, the output layer, biases, norms, and tensors that are no layer's weight, such as a
-    class token, follow AdamW.
+    Embeddings, the output layer, biases, norms, stacks of experts, and tensors that are no layer's
+    weight, such as a class token, follow AdamW.
 
     The output layer is the one that `get_output_embeddings()` gives, or that is tied to an
     embedding, or the model's own child with a usual name such as `lm_head` or `fc`. Failing
@@ -68,16 +67,25 @@ def _hidden_matrices(model: nn.Module) -> set[Tensor]:
     outputs = [layer for layer in layers if not tables.isdisjoint(_weights(layer))]
     outputs += _declared_outputs(model, layers)
     others = {param for layer in outputs or layers[-1:] for param in layer.parameters()}
-    weights = {param for layer in layers for param in _weights(layer)} - tables - others
-    return {p for p in weights if sum(size > 1 for size in p.shape) > 1 and not p.is_complex()}
+    weights = {p for layer in layers for p in _weights(layer) if _is_one_matrix(p, layer)}
+    return weights - tables - others
 
 
 def _weights(layer: nn.Module) -> list[Tensor]:
-    """Its own weights of two or more dimensions. A parametrisation calls them "original"."""
-    own = dict(layer.named_parameters(recurse=False))
-    if any(map(nn.parameter.is_lazy, own.values())):
+    """Its own weights of two or more dimensions, or the originals of parametrised ones."""
+    own = list(layer.named_parameters(recurse=False))
+    if is_parametrized(layer):
+        chains = cast(dict[str, ParametrizationList], layer.parametrizations)
+        own += [(name, p) for name in chains for p in chains[name].parameters(recurse=False)]
+    if any(nn.parameter.is_lazy(param) for _, param in own):
         raise ValueError("The model has lazy layers. Call it once before muon_groups().")
-    return [p for name, p in own.items() if p.dim() > 1 and _WEIGHT.search(name)]
+    return [param for name, param in own if param.dim() > 1 and "weight" in name]
+
+
+def _is_one_matrix(weight: Tensor, layer: nn.Module) -> bool:
+    """Outside a convolution, further dimensions stack several matrices, such as experts."""
+    is_stack = weight.dim() > 2 and not hasattr(layer, "kernel_size")
+    return sum(size > 1 for size in weight.shape) > 1 and not (is_stack or weight.is_complex())
 
 
 def _declared_outputs(model: nn.Module, layers: list[nn.Module]) -> list[nn.Module]:
