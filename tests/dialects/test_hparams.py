@@ -52,3 +52,12 @@ def test_attributes_lookups_and_copies():
     for other in (copy.deepcopy(params), pickle.loads(pickle.dumps(params))):
         assert other.parse("steps=5").steps == 5
     assert params.steps == 2
+
+
+def test_its_text_parses_back():
+    given = dict(
+        rate=1e-7, sizes=[2, 3], names=["a", "b"], on=False, kind="relu", none=None, empty=""
+    )
+    assert str(HParams(a=1, b=[2.0, 3.5], c="x")) == "a=1,b=[2.0, 3.5],c=x"  # as TensorFlow's
+    other = HParams(rate=1.0, sizes=[0], names=["z"], on=True, kind="", none=None, empty="x")
+    assert other.parse(str(HParams(**given))).values() == given

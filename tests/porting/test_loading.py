@@ -218,3 +218,12 @@ def test_what_cannot_be_loaded_or_saved(tmp_path):
     with pytest.raises(ValueError, match="Two variables would be named 'a/kernel'"):
         porting.save(tmp_path / "x", mlp("a", "b"), assignment_map={"a": "b"})
     assert not list(tmp_path.glob("x*"))
+
+
+def test_a_momentum_that_is_tensorflows_decay_gets_a_note():
+    model = Cnn()
+    (layer,) = (each for each in model.modules() if isinstance(each, torch.nn.BatchNorm2d))
+    layer.momentum = 0.99
+    assert "so that is momentum=0.01" in str(porting.load(CNN, model))
+    layer.momentum = 0.01
+    assert "momentum" not in str(porting.load(CNN, model))

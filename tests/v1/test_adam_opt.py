@@ -79,3 +79,24 @@ def test_names_and_masks_are_checked():
         v1.AdamOpt(network(), masks={"W_in": MASK})
     with pytest.warns(UserWarning, match="'W_out' matches none"):
         v1.AdamOpt(network(), masks={"W_out": MASK})
+
+
+def test_its_attributes_are_live():
+    variables = network()
+    adam = v1.AdamOpt(variables, 0.5)
+    assert (adam.t, adam.learning_rate, adam.variables[0] is variables["rnn/W_in"]) == (
+        0,
+        0.5,
+        True,
+    )
+    assert not adam.m["rnn/W_in"].any()
+    adam.v["rnn/W_in"].fill_(1)
+    before, adam.learning_rate, adam.t = variables["rnn/W_in"].detach().clone(), 0.01, 99
+    adam.optimize(loss(variables))
+    assert_close(adam.m["rnn/W_in"], 0.1 * before)
+    assert_close(adam.v["rnn/W_in"], 0.999 + 0.001 * before**2)
+    rate = 0.01 * (1 - 0.999**100) ** 0.5 / (1 - 0.9**100)
+    assert_close(
+        adam.delta_grads["rnn/W_in"], -rate * adam.m["rnn/W_in"] / adam.v["rnn/W_in"].sqrt()
+    )
+    assert (adam.t, adam.learning_rate) == (100, 0.01)

@@ -289,3 +289,35 @@ def test_bad_input_is_named(call, error, message, tmp_path, monkeypatch):
     with pytest.raises(error, match=message):
         call()
     assert os.listdir() == []
+
+
+@pytest.mark.parametrize("moment", ["after_create_session", "before_run", "after_run", "step_fn"])
+def test_a_threads_recoverable_fault_is_not_hidden_by_the_cancelled_write_that_follows(moment):
+    step, queue = v1.get_or_create_global_step(), v1.FIFOQueue(2, torch.float32)
+    sessions = []
+
+    def fail(now):
+        if now == moment and len(sessions) == 1:
+            sessions[0].request_stop(ConnectionError("a thread lost its link"))
+            v1.run(queue.close(cancel_pending_enqueues=True))
+            v1.run(queue.enqueue(1.0))
+
+    class Feeder(v1.SessionRunHook):
+        def after_create_session(self, session, coord):
+            sessions.append(coord)
+            fail("after_create_session")
+
+        def before_run(self, context):
+            fail("before_run")
+
+        def after_run(self, context, values):
+            fail("after_run")
+
+    def step_fn(step_context):
+        fail("step_fn")
+        step_context.run_with_hooks(lambda: step.add_(1))
+
+    with v1.MonitoredSession(hooks=[Feeder()]) as session:
+        while step < 3:
+            session.run_step_fn(step_fn)
+    assert len(sessions) == 2

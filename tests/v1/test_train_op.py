@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from stepwell import v1
+from stepwell.errors import NonFiniteError
 from stepwell.formats.protos.summary import Summary
 from tests.dialects.problem import Model, advance, batches, losses, started
 from tests.helpers import assert_same_bits
@@ -200,3 +201,13 @@ def test_a_bad_loss_changes_nothing(make, message):
     with pytest.raises((TypeError, ValueError), match=message):
         train_op(make(model.weight))
     assert (fetched(), v1.get_global_step()) == (before, 0)
+
+
+@pytest.mark.parametrize("bad", [torch.nan, -torch.inf])
+def test_a_loss_that_is_not_finite_is_refused_before_the_step(bad):
+    w, step = torch.ones(2, requires_grad=True), v1.get_or_create_global_step()
+    with pytest.raises(NonFiniteError, match=f"LossTensor is inf or nan .* penalty is {bad}"):
+        v1.create_train_op([w], step, **PLAIN)({"fit": w.sum(), "penalty": w[0] * bad})
+    assert (w.tolist(), step) == ([1, 1], 0)
+    v1.create_train_op([w], step, check_numerics=False, **PLAIN)(w[0] * bad)
+    assert step == 1

@@ -106,6 +106,15 @@ class HParams:
     def __contains__(self, key: object) -> bool:
         return key in self._types
 
+    def __str__(self) -> str:
+        """The values in the form that `parse` reads."""
+        return ",".join(
+            f"{name}=[{', '.join(map(str, value))}]"
+            if isinstance(value, list | tuple)
+            else f"{name}={value}"
+            for name, value in self.values().items()
+        )
+
     def __repr__(self) -> str:
         values = ", ".join(f"{name}={value!r}" for name, value in self.values().items())
         return f"{type(self).__name__}({values})"

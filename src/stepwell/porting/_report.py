@@ -96,6 +96,11 @@ def _settings_of(variable: Variable) -> Iterator[str]:
                 "momentum is torch's 0.1. It is 1 - decay, so tf.layers' 0.99 is momentum=0.01, "
                 "and slim's 0.999 is 0.001."
             )
+        elif 0.5 < (momentum := getattr(layer, "momentum", None) or 0) < 1:
+            yield (
+                f"momentum is {momentum:g}, which looks like TensorFlow's decay. torch's is "
+                f"1 - decay, so that is momentum={1 - momentum:.6g}."
+            )
         if getattr(layer, "eps", None) == 1e-5:
             yield "eps is torch's 1e-5, and TensorFlow's default is 1e-3."
     elif isinstance(layer, nn.LayerNorm | nn.GroupNorm) and layer.eps == 1e-5:

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from stepwell import optim
-from stepwell._arguments import flag
+from stepwell._arguments import flag, integer
 from stepwell._variables import Variables, collect, compiled_patterns, name_of, required_name
-from stepwell.optim._interface import LAST_UPDATE, checked_mask
+from stepwell.optim._interface import LAST_UPDATE, checked_mask, state_of
 from stepwell.v1._optimizers.adam_powers import AdamLike
 from stepwell.v1._optimizers.base import Live, Loss, Pair, by_variable
 
@@ -48,6 +48,45 @@ class AdamOpt:
                 self._fused.set_mask(variable, mask)
         self._adam._attach(self._variables)
         self._last_pairs: list[Pair] = []
+
+    @property
+    def variables(self) -> list[Tensor]:
+        """The variables that it updates."""
+        return list(self._variables)
+
+    @property
+    def m(self) -> dict[str, Tensor]:
+        """The live first moments, by the variables' names."""
+        return self._live_slots(0)
+
+    @property
+    def v(self) -> dict[str, Tensor]:
+        """The live second moments, by the variables' names."""
+        return self._live_slots(1)
+
+    @property
+    def delta_grads(self) -> dict[str, Tensor]:
+        """The live last updates, by the variables' names."""
+        return self._live_slots(2)
+
+    @property
+    def t(self) -> int:
+        """The number of updates so far, which the bias correction goes by. It can be set."""
+        return state_of(self._fused).counts.updates
+
+    @t.setter
+    def t(self, value: int) -> None:
+        state_of(self._fused).counts.updates = integer("t", value)
+
+    @property
+    def learning_rate(self) -> Live:
+        """The rate as it was given. It can be set."""
+        rate: Live = self._adam._live.get("lr", self._fused.param_groups[0]["lr"])
+        return rate
+
+    @learning_rate.setter
+    def learning_rate(self, value: Live) -> None:
+        self._adam._live["lr"] = value  # which is read and checked at each step
 
     def compute_gradients(self, loss: Loss) -> None:
         """Make one whole update, in spite of the name."""
@@ -92,6 +131,14 @@ class AdamOpt:
     def return_grads_and_vars(self) -> list[Pair]:
         """The (gradient, variable) pairs of the last update."""
         return list(self._last_pairs)
+
+    def _live_slots(self, place: int) -> dict[str, Tensor]:
+        slots = {}
+        for name, variable in zip(self._names, self._variables, strict=True):
+            if self._adam._kept(variable) is None:
+                self._adam._keep(variable, [torch.zeros_like(variable) for _ in range(3)])
+            slots[name] = (self._adam._kept(variable) or [])[place]
+        return slots
 
 
 class _ClippedAdam(AdamLike):

@@ -24,6 +24,8 @@ from stepwell.schedules._schedule import Schedule
 from stepwell.v1._global_step import assert_global_step
 from stepwell.v1._optimizers.argument_names import rename_setting
 from stepwell.v1._optimizers.gradients import check_aggregation_method
+from stepwell.v1._optimizers.own_state import OwnState
+from stepwell.v1._optimizers.subclassing import UpdateMethods
 
 # A number, or something that gives one anew for each step.
 Live: TypeAlias = float | Tensor | Callable[[], Any]
@@ -31,11 +33,14 @@ Loss: TypeAlias = Tensor | Callable[[], Tensor]
 Pair: TypeAlias = tuple[Tensor | None, Tensor]
 
 
-class Optimizer(SlotOwner):
+class Optimizer(UpdateMethods, SlotOwner):
     """Computes and applies gradients at once, as in TensorFlow's eager mode.
 
     `use_locking`, `gate_gradients`, `aggregation_method` and `colocate_gradients_with_ops` are
     accepted, and change no result.
+
+    A subclass gives its own update as in TensorFlow, by `_create_slots`, `_prepare`,
+    `_apply_dense`, `_apply_sparse` and `_finish`, or by their `_resource_` spellings.
     """
 
     GATE_NONE = 0
@@ -52,6 +57,9 @@ class Optimizer(SlotOwner):
         self._use_locking = use_locking
         self._fused: FusedOptimizer | None = None
         self._live: dict[str, Any] = {}
+        if self._overridden():
+            self._own = OwnState(name)
+            register(self)
 
     def get_name(self) -> str:
         return self._name
@@ -120,11 +128,17 @@ class Optimizer(SlotOwner):
         name: str | None = None,
     ) -> None:
         """Update each variable that has a gradient, and add 1 to `global_step`."""
-        if self._fused is None:
-            raise NotImplementedError(f"{type(self).__name__} must define apply_gradients()")
         if global_step is not None:
             assert_global_step(global_step)
-        gradients = by_variable(grads_and_vars)
+        if self._fused is None:
+            self._apply_own_update(by_variable(grads_and_vars), name)
+        else:
+            self._apply_fused_update(by_variable(grads_and_vars))
+        if global_step is not None:
+            global_step.add_(1)
+
+    def _apply_fused_update(self, gradients: dict[Tensor, Tensor]) -> None:
+        assert self._fused is not None
         group = self._fused.param_groups[0]
         known, count = set(group["params"]), len(group["params"])
         new = [variable for variable in gradients if variable not in known]
@@ -143,11 +157,11 @@ class Optimizer(SlotOwner):
             del group["params"][count:], group["param_names"][count:]
             rename_setting(error)
             raise
-        if global_step is not None:
-            global_step.add_(1)
 
     def get_slot(self, var: Tensor, name: str) -> Tensor | None:
         """The live slot, or None if there is no such one yet."""
+        if self._own is not None:
+            return self._own.slots.get(var, {}).get(name)
         if isinstance(var, Tensor) and (restored := waiting_for(self, var)):
             return dict(zip(self._slots_in_use(), restored, strict=True)).get(name)
         state = self._fused.state.get(var, {}) if self._fused else {}
@@ -160,15 +174,23 @@ class Optimizer(SlotOwner):
 
     def variables(self) -> list[Tensor]:
         """The optimizer's own state, variable by variable."""
-        return [slot for _, slot in self._slots()]
+        non_slots = sorted(self._own.non_slots.items()) if self._own else []
+        return list(dict.fromkeys(tensor for _, tensor in [*non_slots, *self._slots()]))
 
     def _slots(self) -> list[tuple[str, Tensor]]:
+        if self._own is not None:
+            return [each for slots in self._own.slots.values() for each in slots.items()]
         states = self._fused.state.values() if self._fused else ()
         keys = self._slot_keys.items()
         return [(name, state[key]) for state in states for name, key in keys if key in state]
 
     def _wrap(self, kind: Callable[..., FusedOptimizer], **settings: Any) -> None:
         """Let an optimizer of `kind` do the work. Settings that can change are read each step."""
+        if overridden := self._overridden():
+            raise TypeError(
+                f"{type(self).__name__} defines {overridden[0]}(), which a built-in optimizer's "
+                "fused step never calls. Subclass v1.Optimizer itself, and write the whole update."
+            )
         for value in settings.values():
             if isinstance(value, Schedule):
                 raise TypeError(
@@ -192,7 +214,8 @@ class Optimizer(SlotOwner):
         return [self._name] * len(self._slots_in_use()) if self._fused else []
 
     def _known_variables(self) -> Collection[Tensor]:
-        assert self._fused is not None
+        if self._fused is None:
+            return self._own_state().variables
         return [*self._fused.param_groups[0]["params"], *self._fused.state]
 
     def _home(self, key: str) -> dict[Tensor, dict[str, Any]]:

@@ -17,6 +17,7 @@ from stepwell._variables import Variables, collect, name_of
 from stepwell.dialects.choosing import TWML, marks_among, mixture
 from stepwell.dialects.decay_keys import decay_of
 from stepwell.dialects.reading import Mistake, Reading, ignored_note
+from stepwell.errors import NonFiniteError
 from stepwell.gradients import clip_by_global_norm
 from stepwell.optim._interface import GradientReader, Noise, Reach, state_of
 from stepwell.optim._sgd import Momentum
@@ -50,12 +51,14 @@ def create_train_op(
     *,
     learning_rate_decay_fn: Callable[[Any, Tensor], Any] | None = None,
     average_losses: bool = True,
+    check_numerics: bool = True,
     **settings: Any,
 ) -> Callable[[Losses], Tensor]:
     """A function that makes one step from a loss, or a dict of named ones, and returns their sum.
 
     `settings` are model-settings keys or twml's; any others are logged as ignored.
-    `learning_rate_decay_fn(learning_rate, global_step)` replaces their schedule.
+    `learning_rate_decay_fn(learning_rate, global_step)` replaces their schedule. With
+    `check_numerics`, a loss that is NaN or infinite raises `NonFiniteError`, and changes nothing.
     """
     assert_global_step(global_step)
     if not (trainable := [each for each in collect("variables", variables) if each.requires_grad]):
@@ -70,7 +73,8 @@ def create_train_op(
     elif decay := decay_of(reading):
         rate = functools.partial(_at_step, decay(base), global_step)
     averages = flag("average_losses", average_losses)
-    return _TrainOp(trainable, global_step, reading, rate, averages=averages)
+    checks = flag("check_numerics", check_numerics)
+    return _TrainOp(trainable, global_step, reading, rate, averages=averages, checks=checks)
 
 
 def _read(settings: dict[str, Any], *, with_schedule: bool) -> Reading:
@@ -113,10 +117,20 @@ def _anew(decay_fn: Callable[[Any, Tensor], Any], base: float, global_step: Tens
 
 
 class _TrainOp:
+    _checks = True  # for one that an earlier release pickled
+
     def __init__(
-        self, variables: list[Tensor], step: Tensor, reading: Reading, rate: Any, *, averages: bool
+        self,
+        variables: list[Tensor],
+        step: Tensor,
+        reading: Reading,
+        rate: Any,
+        *,
+        averages: bool,
+        checks: bool,
     ) -> None:
         self._variables, self._step, self._rate, self._averages = variables, step, rate, averages
+        self._checks = checks
         self._graph = graph = default_graph()
         arguments: dict[str, Any] = reading.section("optimizer") | {"lr": self._rate_now}
         self._optimizer = adapter = _ADAPTERS[reading.optimizer](1.0)
@@ -143,6 +157,9 @@ class _TrainOp:
     def __call__(self, loss: Losses) -> Tensor:
         with torch.enable_grad():
             losses = _by_name(value_of(loss))
+        if self._checks and not losses[_TOTAL].isfinite():
+            parts = ", ".join(f"{name} is {value.item()}" for name, value in losses.items())
+            raise NonFiniteError(f"LossTensor is inf or nan at step {int(self._step)}: {parts}")
         self._gradients = []  # or two sets would be alive at once
         pairs = self._optimizer.compute_gradients(losses[_TOTAL], var_list=self._variables)
         if not (group := self._fused.param_groups[0])["params"]:

@@ -28,6 +28,7 @@ from stepwell.optim._named_slots import (
 from stepwell.v1._default_graph import LOSS_AVERAGE, default_graph
 from stepwell.v1._global_step import get_global_step, restore_step, step_to_save
 from stepwell.v1._optimizers.adam_powers import EXACT_COUNT, POWERS, AdamLike
+from stepwell.v1._optimizers.own_state import NON_SLOT, OwnState
 from stepwell.v1._saving.saveables import (
     BATCH_COUNT,
     Saveable,
@@ -77,9 +78,14 @@ def values_to_save(saveables: Mapping[str, Saveable]) -> dict[str, Tensor]:
         if (deferred := deferred_restore_of(each)) and deferred.common
     }
     values = default_graph().loss_averages | arrange(held, list(restores)) | values
+    for own in (each for each in owners if isinstance(each, OwnState)):
+        for name, value in own.saved_alone().items():
+            values[own.name + NON_SLOT + name] = value
+            values.setdefault(name, value)  # where TensorFlow looks
     if (step := step_to_save()) is not None and step not in names:
         values.setdefault(STEP, step)
     notes = {name for name in values.keys() - saveables if name.endswith((OWNER, EXACT_COUNT))}
+    notes |= {name for name in values.keys() - saveables if NON_SLOT in name}
     return {NOTES + name if name in notes else name: value for name, value in values.items()}
 
 
@@ -123,6 +129,7 @@ def restore_values(
     for name, key in _counter_keys(keys).items():
         with noting(key):
             counters[name] = one_number(read(key), whole=name.endswith((OWNER, EXACT_COUNT)))
+    counters |= {key: read(key) for key in keys if NON_SLOT in key and key not in saveables}
     common = DeferredRestore(counters, step=step or 0)
     loss_averages = {}
     for key in keys:
@@ -173,6 +180,8 @@ def restore_values(
             owner._take_count(common, owners)
         elif isinstance(owner, AdamLike) and not owner._has_slots():
             owner._set_count([], None)
+    for own_state in (each for each in owners if isinstance(each, OwnState)):
+        own_state.take_restored_non_slots(common)
     if step is not None:
         restore_step(step)
     if STEP in keys or loss_averages:

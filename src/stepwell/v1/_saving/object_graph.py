@@ -144,7 +144,11 @@ def values_of(root: Any) -> dict[str, Any]:
         store(graph.nodes.add(), path, name, value)
         return len(graph.nodes) - 1
 
-    optimizers = [each for each in objects if isinstance(each, Optimizer) and each._slot_names()]
+    optimizers = [
+        each
+        for each in objects
+        if isinstance(each, Optimizer) and (each._slot_names() or each._own)
+    ]
     for number, (path, each, node) in enumerate(zip(paths, objects, nodes, strict=True)):
         for name, target, aliases in edges_of(each):
             for local_name in dict.fromkeys([*aliases[:1], name, *aliases]):
@@ -159,7 +163,10 @@ def values_of(root: Any) -> dict[str, Any]:
 
     for optimizer in optimizers:
         node, own = nodes[number := numbers[id(optimizer)]], paths[number]
-        if len(same_name_owners(optimizer, optimizers)) == 1:
+        if (
+            optimizer._fused
+            and len(same_name_owners(optimizer, [o for o in optimizers if o._fused])) == 1
+        ):
             optimizer._attach(saveables)  # what a Saver restored, and no step has used yet
         if isinstance(optimizer, AdamLike) and optimizer._has_slots():
             powers, notes = optimizer._counters()
@@ -167,9 +174,12 @@ def values_of(root: Any) -> dict[str, Any]:
                 node.children.add(node_id=new_node(f"{own}/{name}", name, power), local_name=name)
             if notes:
                 values[beside(number, EXACT_COUNT)] = notes[EXACT_COUNT]
+        for name, value in optimizer._own.saved_alone().items() if optimizer._own else ():
+            node.children.add(
+                node_id=new_node(f"{own}/{_escaped(name)}", name, value), local_name=name
+            )
         for variable, saveable in saveables.items():
-            slots = optimizer._kept(variable) or ()
-            for name, slot in zip(optimizer._slots_in_use(), slots, strict=False):
+            for name, slot in _slots_of(optimizer, variable).items():
                 original = numbers[id(variable)]
                 path = f"{paths[original]}/.OPTIMIZER_SLOT/{own}/{_escaped(name)}"
                 node.slot_variables.add(
@@ -217,3 +227,9 @@ def _encoded(node: int, path: str, state: Any) -> dict[str, Any]:
 
 def _escaped(name: str) -> str:
     return name.replace(".", "..").replace("/", ".S")
+
+
+def _slots_of(optimizer: Optimizer, variable: Tensor) -> dict[str, Tensor]:
+    if optimizer._own is not None:
+        return optimizer._own.saved_beside(variable)
+    return dict(zip(optimizer._slots_in_use(), optimizer._kept(variable) or (), strict=False))

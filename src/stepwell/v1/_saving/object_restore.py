@@ -185,7 +185,7 @@ class _Match:
             each._expect(self._of.children(node))
         elif isinstance(each, Optimizer) and node not in dict(self._of.optimizers):
             self._matched[id(each)] = each
-            self._optimizers += [(node, each)] if each._slot_names() else []
+            self._optimizers += [(node, each)] if each._slot_names() or each._own else []
         elif isinstance(each, Tensor) and key:
             if is_lazy(each):
                 raise ValueError("belongs to a lazy layer. Run one forward pass first.")
@@ -216,6 +216,13 @@ class _Match:
             for each in self._of.nodes[node].slot_variables
             if not is_keras or each.slot_name in _KERAS_SLOTS
         }
+        if optimizer._own is not None:  # whose slots are not known before its first step
+            by_node = dict(variables)
+            for (variable, name), slot in saved.items():
+                if variable in by_node:
+                    value = self._try(slot, self._slot, by_node[variable], slot)
+                    self._later(optimizer._own.restore, by_node[variable].tensor, name, value)
+            return
         for variable, saveable in variables:
             slots = [saved.get((variable, name), -1) for name in optimizer._slots_in_use()]
             if -1 not in slots:
@@ -228,6 +235,10 @@ class _Match:
         return saveable.from_file(self._value(node), is_slot=True)
 
     def _count(self, optimizer: Optimizer, node: int) -> None:
+        if optimizer._own is not None:
+            for name, child in self._of.children(node).items():
+                if child in self._of.keys:
+                    self._later(optimizer._own.restore, None, name, self._value(child))
         if not isinstance(optimizer, AdamLike):
             return
         saved, exact = self._of.children(node), None

@@ -88,7 +88,7 @@ def stepped_since(before: dict[Optimizer, int]) -> list[Optimizer]:
 
 def steps_made() -> dict[Optimizer, int]:
     return {
-        each: state_of(each._fused).counts.steps
+        each: each._own_state().steps if each._fused is None else state_of(each._fused).counts.steps
         for each in slot_owners()
-        if isinstance(each, Optimizer) and each._fused is not None
+        if isinstance(each, Optimizer)
     }

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from stepwell import _filesystem as fs
@@ -98,7 +98,8 @@ class Monitor:
         while True:
             self.in_step = self._step_failed = True
             try:
-                result = function(*args)
+                with _blaming_threads(self.coord):
+                    result = function(*args)
                 break
             except RECOVERABLE as error:
                 self.in_step = False
@@ -136,22 +137,17 @@ class Monitor:
             raise StepwellError("Run called even after should_stop requested.")
         if (raw := self.raw) is None:
             raise StepwellError("The session is closed, or is being made anew after a fault.")
-        coord = self.coord
         context = SessionRunContext(SessionRunArgs(fetches, feed_dict), raw)
-        requests = [_request(hook, context) for hook in self._hooks]
-        feeds = _merged(feed_dict, [each.feed_dict for each in requests if each.feed_dict])
-        try:
+        with _blaming_threads(self.coord):
+            requests = [_request(hook, context) for hook in self._hooks]
+            feeds = _merged(feed_dict, [each.feed_dict for each in requests if each.feed_dict])
             with self.watching():
                 wanted = [fetches, *(each.fetches for each in requests)]
                 result, *results = raw.run(
                     wanted, feed_dict=feeds, options=options, run_metadata=run_metadata
                 )
-        except Exception as error:
-            if not isinstance(error, RECOVERABLE) and (cause := _recoverable_in(coord)):
-                raise cause from error
-            raise
-        for hook, own in zip(self._hooks, results, strict=True):
-            hook.after_run(context, SessionRunValues(own, options, run_metadata))
+            for hook, own in zip(self._hooks, results, strict=True):
+                hook.after_run(context, SessionRunValues(own, options, run_metadata))
         self.stop_requested |= context.stop_requested
         return result
 
@@ -223,8 +219,9 @@ class Monitor:
             self._coverage = Coverage(savers)
         if default_graph().queue_runners.get("queue_runners"):
             start_queue_runners(self.raw, self.coord)
-        for hook in self._hooks:
-            hook.after_create_session(self.raw, self.coord)
+        with _blaming_threads(self.coord):
+            for hook in self._hooks:
+                hook.after_create_session(self.raw, self.coord)
 
 
 def _request(hook: Any, context: SessionRunContext) -> SessionRunArgs:
@@ -246,6 +243,19 @@ def _merged(own: Any, asked: list[Mapping[Any, Any]]) -> Any:
             raise StepwellError(f"Same tensor is fed by {feeders}. Conflict(s): {twice}")
         feeds.update(feed)
     return feeds
+
+
+@contextlib.contextmanager
+def _blaming_threads(coord: Coordinator) -> Iterator[None]:
+    """A thread's recoverable fault closes the queues. Raise it in the place of what that causes."""
+    try:
+        yield
+    except Exception as error:
+        if not isinstance(error, (*RECOVERABLE, StopIteration)) and (
+            cause := _recoverable_in(coord)
+        ):
+            raise cause from error
+        raise
 
 
 def _recoverable_in(coord: Coordinator) -> Exception | None:
