@@ -64,6 +64,7 @@ def batches(data, epochs, resumable=True):
 TOLD = {
     "Subset": lambda: loader(Subset(Told(), [0])),
     "ConcatDataset": lambda: loader(Subset(ConcatDataset([Told() for _ in range(99)]), [98])),
+    "after a list": lambda: loader(Subset(ConcatDataset([[7], Told()]), [1])),
     "ChainDataset": lambda: loader(ChainDataset([ToldStream()])),
     "StackDataset": lambda: loader(StackDataset(Told()), collate_fn=lambda rows: [*rows[0]]),
     "own wrapper": lambda: loader(Transformed(Subset(Told(), [0]))),
@@ -167,3 +168,14 @@ def test_one_iterator_for_two_sessions(tmp_path, make):
         assert train(tmp_path / "b", data, 2) == [4, 5]
     assert train(None, data, 2) == [6, 7]  # which is never resumed
     assert train(tmp_path / "c", make(), 2) == [0, 1]
+
+
+def test_one_iterator_for_two_sessions_that_were_made_together(tmp_path):
+    data = itertools.count()
+    first, second = (
+        sw.Session(tmp_path / name, data=data, max_steps=2, progress=False) for name in "ab"
+    )
+    with first:
+        assert list(first) == [0, 1]
+    with pytest.warns(UserWarning, match="already fed another session"), second:
+        assert list(second) == [2, 3]

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset, Sampler
 
 from stepwell._compat import huggingface
 from stepwell.data._records._dataset import TFRecordDataset
+
+_FIRST_MEMBERS = 64
 
 
 def epoch_setters(root: Any, loaders: Iterable[DataLoader[Any]] = ()) -> list[Any]:
@@ -52,10 +55,15 @@ def _wrapped_by(wrapper: Any) -> Iterator[Any]:
     for value in getattr(wrapper, "__dict__", {}).values():
         if type(value) in (list, tuple, dict):
             members = value.values() if isinstance(value, dict) else value
-            if _is_data(next(iter(members), None)):  # or else it may be millions of samples
+            # Without a dataset among its first members, it may be a list of millions of samples.
+            if any(map(_is_surely_data, itertools.islice(members, _FIRST_MEMBERS))):
                 yield from filter(_is_data, members)
         elif _is_data(value):
             yield value
+
+
+def _is_surely_data(value: Any) -> bool:
+    return isinstance(value, Dataset | Sampler) or _has_setter(value)
 
 
 def _is_data(value: Any) -> bool:

@@ -215,8 +215,8 @@ class IteratorSource(Source):
     def __init__(self, data: Any, parts: Parts) -> None:
         super().__init__(data, parts)
         self._tally = tally_of(data)
-        self._drawn_by_others = self._tally.drawn  # earlier sessions
-        self._offset = 0  # of those batches, the ones that are not part of this run
+        self._offset = 0  # the batches that earlier sessions drew for other runs
+        self._has_drawn = False
         self._is_saved = False
 
     def check(self) -> None:
@@ -224,15 +224,15 @@ class IteratorSource(Source):
         self._is_saved = True
 
     def start(self, epoch: int) -> Iterator[Any]:
-        if self._tally.drawn > self._drawn_by_others:
+        if self._has_drawn:
             self._warn_of_no_way_back()
-        elif self._drawn_by_others and self._is_saved:
+        elif self._tally.drawn and self._is_saved:
             self.warn(
                 "this iterator has already fed another session. After a restart that one is "
                 "finished and reads nothing, so this one would get other batches. Give each "
                 "session data of its own, or pass the DataLoader itself"
             )
-        self._offset = self._drawn_by_others
+        self._offset = self._tally.drawn
         return map(self._count, self.data)
 
     def resume(self, epoch: int, position: int, start_rng: RngState) -> Iterator[Any]:
@@ -248,6 +248,7 @@ class IteratorSource(Source):
 
     def _count(self, batch: Any) -> Any:
         self._tally.drawn += 1
+        self._has_drawn = True
         return batch
 
     def _warn_of_no_way_back(self) -> None:
