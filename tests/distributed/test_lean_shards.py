@@ -18,10 +18,10 @@ from tests.optim.lean import BOTH, small_ones_too
 class Run:
     """Its shards are uneven or empty, and its rows end in short blocks."""
 
-    def __init__(self, shard, options=BOTH):
+    def __init__(self, shard, options=BOTH, dtype=torch.bfloat16):
         torch.manual_seed(0)
         layers = nn.Linear(70, 9, bias=False), nn.Linear(9, 1, bias=False), nn.Conv1d(5, 7, 3)
-        self.model = shard(nn.Sequential(*layers).bfloat16())
+        self.model = shard(nn.Sequential(*layers).to(dtype))
         groups = [{"params": [each.weight for each in layers[:2]]}]
         groups += [{"params": layers[2].parameters(), "use_muon": False}]
         self.optimizer = sw.optim.Muon(groups, 0.1, ns_dtype=torch.float32, **options)
@@ -44,6 +44,9 @@ class Run:
     def numbers(self):
         params = self.model.parameters()
         return whole({n: slots_of(self.optimizer, param) for n, param in enumerate(params)})
+
+    def master_weights(self):
+        return whole(dict(enumerate(map(self.optimizer.master_weight, self.model.parameters()))))
 
     def restored(self, folder):
         with opened(folder) as store:
@@ -78,6 +81,8 @@ def outline(saved):
 def resume(folder):
     with small_ones_too():
         wide = Run(sharded, dict(master_bits=32)).restored(folder)
+        full = Run(sharded, {}, torch.float32).restored(folder)
+        assert_same(*(run.master_weights() for run in (full, wide)))
         return Run(sharded).restored(folder).step(2).everything(), wide.numbers()
 
 

@@ -81,6 +81,19 @@ def test_so_has_every_option_that_is_allowed():
     assert_as_ordinary(make, dtype=torch.bfloat16)
 
 
+@pytest.mark.parametrize("how", ["data", "view"])
+def test_so_have_parameters_that_share_memory(how):
+    def make(model):
+        first, last = model.layers[1], model.layers[-1]
+        if how == "data":
+            last.weight.data = first.weight.data
+        else:
+            last.weight = nn.Parameter(first.weight.T)
+        return sw.optim.Adam(model.parameters(), 0.1)
+
+    assert_as_ordinary(make)
+
+
 def test_a_function_of_matrices_gets_the_stacks_of_an_ordinary_step():
     class OfTheStack(sw.optim.FusedOptimizer):
         def rule(self, w, g, s, h):
@@ -124,7 +137,7 @@ def test_parameters_that_join_later_are_served_at_once_and_then_hooked():
         model(step).backward()
         assert [p.grad is None for p in all_parameters(optimizer)] == [bool(step)] * 3
         optimizer.step()
-        optimizer.zero_grad()
+        assert all(p.grad is None for p in all_parameters(optimizer))
         assert not any(map(torch.equal, before, all_parameters(optimizer)))
 
 
@@ -197,8 +210,9 @@ def test_a_step_that_failed_half_way_cannot_be_saved_and_loading_recovers():
     saved = copy.deepcopy((model.state_dict(), optimizer.state_dict()))
     with model.norm.weight.register_hook(lambda _: 1 / 0), pytest.raises(ZeroDivisionError):
         model(1).backward()
-    for attempt in (optimizer.state_dict, optimizer.averaged().__enter__, optimizer.__getstate__):
-        with pytest.raises(StepwellError, match="in the middle of a step"):
+    optimizer.zero_grad()
+    for attempt in (optimizer.step, optimizer.state_dict, optimizer.__getstate__):
+        with pytest.raises(StepwellError, match=r"did not finish.*Load the last checkpoint"):
             attempt()
 
     results = []
@@ -210,6 +224,43 @@ def test_a_step_that_failed_half_way_cannot_be_saved_and_loading_recovers():
         optimizer.step()
         results.append(everything(optimizer))
     assert_same_bits(*results)
+
+
+def test_after_a_failed_backward_switching_off_keeps_the_weights():
+    model, optimizer = started()
+    with model.norm.weight.register_hook(lambda _: 1 / 0), pytest.raises(ZeroDivisionError):
+        model(0).backward()
+    optimizer.step_in_backward(False)
+    assert optimizer.state_dict()["state"]
+
+
+def test_a_backward_that_failed_before_any_update_can_be_tried_again():
+    results = []
+    for fails in (True, False):
+        model, optimizer = started()
+        if fails:
+            hook = model.layers[-1].bias.register_post_accumulate_grad_hook(lambda _: 1 / 0)
+            with hook, pytest.raises(ZeroDivisionError):
+                model(0).backward()
+            optimizer.zero_grad()
+        model(0).backward()
+        optimizer.step()
+        results.append(list(model.parameters()))
+    assert_same_bits(*results)
+
+
+def test_what_would_come_too_late_for_the_step_is_refused():
+    model, optimizer = started(ema_decay=0.5)
+    model(0).backward()
+    for attempt in (
+        optimizer.state_dict,
+        optimizer.reset_state,
+        optimizer.averaged().__enter__,
+        lambda: optimizer.set_mask(model.norm.weight, None),
+        lambda: optimizer.step_in_backward(False),
+    ):
+        with pytest.raises(StepwellError, match=r"in the middle of a step.*Call step\(\) first"):
+            attempt()
 
 
 def test_backward_inside_averaged_is_refused():

@@ -31,8 +31,8 @@ def test_32_bits_are_a_float32_master_copy(case):
     assert_same_bits(params, [master.bfloat16() for master in masters])
     with lean.averaged(), full.averaged():
         assert_same_bits(params, [master.bfloat16() for master in masters])
-        inside = lean.master_weight(params[0])
-    assert_same_bits(inside, masters[0])
+        assert_same_bits([lean.master_weight(param) for param in params], masters)
+    assert_same_bits([lean.master_weight(param) for param in params], masters)
 
 
 @pytest.mark.parametrize("bits", [24, 32])

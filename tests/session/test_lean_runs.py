@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import stepwell as sw
-from stepwell.errors import RecoverableError, StepwellError
+from stepwell.errors import CheckpointError, RecoverableError, StepwellError
 from stepwell.optim import _in_backward
 from tests.helpers import assert_same_bits
 from tests.optim.cases import everything
@@ -126,6 +126,33 @@ def test_a_run_goes_on_with_the_options_switched_on_or_off(tmp_path):
         weights, slots = trained(tmp_path, options={})[0]
     assert slots[0]["step"] == 6
     torch.testing.assert_close(weights, trained()[0][0], rtol=0, atol=0.02)
+
+
+def opened_as(folder, dtype, steps, **options):
+    """The full weights after some steps of a model with tied weights and with buffers."""
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(64, 64), nn.BatchNorm1d(64), nn.Linear(64, 64)).to(dtype)
+    model[2].weight = model[0].weight
+    optimizer = sw.optim.AdamW(model.parameters(), **options)
+    quiet = dict(progress=False, summaries=False)
+    with sw.Session(folder, model=model, optimizer=optimizer, max_steps=steps, **quiet) as session:
+        while not session.should_stop():
+            session.run(session.minimize, model(torch.randn(4, 64, dtype=dtype)).exp().mean())
+    return [optimizer.master_weight(param) for param in model.parameters()]
+
+
+@pytest.mark.parametrize("bits", [24, 32])
+def test_a_run_changes_between_float32_and_master_bits_and_keeps_the_low_bits(tmp_path, bits):
+    full = opened_as(tmp_path, torch.float32, 2)
+    with pytest.raises(CheckpointError, match="bfloat16 cannot hold"):
+        opened_as(tmp_path, torch.bfloat16, 2)
+    lean = dict(state_dtype=torch.int8, master_bits=bits)
+    with pytest.warns(UserWarning, match=r"running_mean.*running_var in float32.*rounded"):
+        split = opened_as(tmp_path, torch.bfloat16, 2, **lean)
+    torch.testing.assert_close(split, full, rtol=2**-16 if bits == 24 else 0, atol=0)
+    with pytest.warns(UserWarning, match="rounded"):
+        later = opened_as(tmp_path, torch.bfloat16, 4, **lean)
+    assert_same_bits(opened_as(tmp_path, torch.float32, 4), later)
 
 
 def test_tensorflows_format_keeps_the_codes(tmp_path):

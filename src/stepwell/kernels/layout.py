@@ -36,9 +36,9 @@ def is_plain(tensor: Tensor) -> bool:
 
 def has_memory(tensor: Tensor) -> bool:
     """Whether a plain tensor's storage reaches its last element. Sharded training frees some."""
-    span = _span(tensor)
-    end = (tensor.storage_offset() + span) * tensor.element_size()
-    return span == 0 or end <= tensor.untyped_storage().nbytes()
+    places = span(tensor)
+    end = (tensor.storage_offset() + places) * tensor.element_size()
+    return places == 0 or end <= tensor.untyped_storage().nbytes()
 
 
 def repeats_elements(tensor: Tensor) -> bool:
@@ -54,7 +54,8 @@ def repeats_elements(tensor: Tensor) -> bool:
     return False
 
 
-def _span(tensor: Tensor) -> int:
+def span(tensor: Tensor) -> int:
+    """How many places in memory there are from the first element to the last."""
     if tensor.is_contiguous():
         return tensor.numel()
     return 1 + sum(stride * (size - 1) for stride, size in _long_axes(tensor))

@@ -200,7 +200,8 @@ class FusedOptimizer(Optimizer):
             >>> model(x).sum().backward()
             >>> optimizer.step()
         """
-        self._check_between_steps("step_in_backward()")
+        if enabled or self._in_backward is None or not self._in_backward.has_failed:
+            self._check_between_steps("step_in_backward()")
         if flag("enabled", enabled) == (self._in_backward is not None):
             return
         if self._in_backward is not None:
@@ -288,6 +289,7 @@ class FusedOptimizer(Optimizer):
             >>> weight = model[0].weight
             >>> optimizer.set_mask(weight, weight.abs() > 0.05)
         """
+        self._check_between_steps("set_mask()")
         name = self._label_of(param)
         if mask is not None:
             mask = checked_mask(mask, param, name)
@@ -316,6 +318,8 @@ class FusedOptimizer(Optimizer):
     def master_weight(self, param: Tensor) -> Tensor:
         """A copy of `param` in float32 or wider, with the bits that `master_bits` keeps for it.
 
+        Inside `averaged()` it is the average, before that was rounded to the parameter's dtype.
+
         Args:
             param: One of this optimizer's parameters.
 
@@ -329,15 +333,16 @@ class FusedOptimizer(Optimizer):
         state = self._fused_state
         if not (extras := state.extras.get(param, {})):
             self._label_of(param)
-        return full_precision(
-            (state.raw_weights or {}).get(param, param), [*map(extras.get, LOW_BYTES)]
-        )
+        if param in (state.raw_weights or ()):
+            return cast(Tensor, extras[AVERAGE]).clone()
+        return full_precision(param, [*map(extras.get, LOW_BYTES)])
 
     def reset_state(self) -> None:
         """Start slots, bias corrections and last updates afresh, as for a new task.
 
         Weights, masks, averages and the schedule's position stay.
         """
+        self._check_between_steps("reset_state()")
         self.state.clear()
         for extras in self._fused_state.extras.values():
             extras.pop(LAST_UPDATE, None)
@@ -477,12 +482,8 @@ class FusedOptimizer(Optimizer):
         state.rates.check(self.param_groups, state.counts.steps, positive=self._divides_by_rate)
 
     def _check_between_steps(self, what: str) -> None:
-        if self._in_backward is not None and self._in_backward.is_half_made:
-            raise StepwellError(
-                f"{what} is refused in the middle of a step: with step_in_backward(), backward() "
-                "has updated some weights, and step() has not followed. Call step() first. If "
-                "backward() failed, load the last checkpoint instead."
-            )
+        if self._in_backward is not None:
+            self._in_backward.check_between_steps(what)
 
     def _view(self) -> OptimizerView:
         return OptimizerView(self.param_groups, self.state, self._fused_state, self._update_rule)

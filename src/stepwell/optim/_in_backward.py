@@ -7,9 +7,10 @@ import gc
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Collection, Hashable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
@@ -18,6 +19,8 @@ from stepwell._compat.autograd import after_backward
 from stepwell._compat.compiler import not_traced
 from stepwell._compat.dtensor import is_distributed
 from stepwell.errors import StepwellError
+from stepwell.kernels import layout
+from stepwell.kernels.job import overlaps
 from stepwell.optim._extras import AVERAGE
 from stepwell.optim._rates import Group
 from stepwell.optim._scratch import stack_keys
@@ -28,10 +31,16 @@ from stepwell.optim._view import Member, OptimizerView, Subset, members_of, para
 
 # How many elements are gathered before they are applied: enough to hide the cost of a launch.
 _BUCKET_ON_CPU, _BUCKET_ELSEWHERE = 1 << 18, 1 << 22
+_TO_THE_END = object()  # of the backward pass, in the place of a stack's key
 _WHOLE_STEP_OPTIONS = {
     "clip_norm": "Use update_clip_norm, which limits each tensor's update, or clip_value.",
     "skip_nonfinite": "Look at the loss before calling backward(), as a session does.",
 }
+_NOT_CLOSED = "with step_in_backward(), backward() has begun it. Call step() first."
+_FAILED = (
+    "backward() did not finish, and step_in_backward() has updated only some of the weights. Load "
+    "the last checkpoint. To go on from these weights instead, call step_in_backward(False)."
+)
 
 # Checks that a step may begin, and begins it.
 Begin = Callable[[], tuple[Stepper, OptimizerView]]
@@ -60,11 +69,22 @@ class InBackward:
         """Whether some weights may have been updated in a step that is not yet closed."""
         return self._open is not None
 
+    @property
+    def has_failed(self) -> bool:
+        """Between backward passes: whether the last one updated weights, and never ended."""
+        return self._is_in_pass and self._has_updated
+
+    def check_between_steps(self, what: str) -> None:
+        if self.is_half_made:
+            cause = _FAILED if self.has_failed else _NOT_CLOSED
+            raise StepwellError(f"{what} is refused in the middle of a step: {cause}")
+
     def abandon_step(self) -> None:
+        self._is_in_pass = self._has_updated = False
         self._open: tuple[Stepper, OptimizerView] | None = None
         self._settings: list[Group] = []  # as they were when the step began
         self._applied: set[int] = set()
-        self._waiting: dict[Hashable, set[int]] = {}  # for the rest of their stack of matrices
+        self._waiting: dict[Hashable, set[int]] = {}  # for their stack of matrices, or the end
         self._bucket: set[int] = set()
         self._elements = 0
 
@@ -82,6 +102,8 @@ class InBackward:
                 "before any is applied. This step's were applied with the scale still in them. "
                 "Train in bfloat16, which needs no scaler."
             )
+        if self.has_failed:
+            self.check_between_steps("step()")
         stepper, view = self._opened()
         if (settings := _settings(view.groups)) != self._settings:
             raise StepwellError(_changed_settings(self._settings, settings))
@@ -95,6 +117,8 @@ class InBackward:
         if rest or view.state.buffer_averages.buffers:
             subset = Subset([self._members[index] for index in rest], with_buffers=True)
             stepper.update(view, subset, list(rest.values()))
+            for member in subset.members:  # like the others, so that no loop needs zero_grad()
+                member.param.grad = None
         stepper.end(view.state)
         self.abandon_step()
 
@@ -123,19 +147,23 @@ class InBackward:
                 return
             if index in self._applied:
                 raise StepwellError(_second_gradient(self._members[index]))
-            for ready in self._with_its_stack(index):
-                self._bucket.add(ready)
-                self._elements += param.numel()
+            self._is_in_pass = True
+            after_backward(self._end_pass)
+            ready = self._with_its_stack(index)
+            if not self._aliased.isdisjoint(ready):  # the pass may still need the old values
+                self._waiting.setdefault(_TO_THE_END, set()).update(ready)
+                return
+            self._bucket.update(ready)
+            self._elements += len(ready) * param.numel()
             if self._elements >= (_BUCKET_ON_CPU if param.is_cpu else _BUCKET_ELSEWHERE):
                 self._apply_bucket()
-            else:
-                after_backward(self._apply_all)
 
-    def _with_its_stack(self, index: int) -> Iterable[int]:
+    def _with_its_stack(self, index: int) -> Collection[int]:
         """A function of matrices gets the stacks of an ordinary step, which may decide its bits."""
         if self._stacks is None:
             self._stacks = self._find_stacks(self._opened()[1])
             self._stack_sizes = Counter(self._stacks.values())
+            self._aliased = _sharing_memory(self._members)
         if (stack := self._stacks.get(index)) is None:
             return (index,)
         (arrived := self._waiting.setdefault(stack, set())).add(index)
@@ -149,17 +177,19 @@ class InBackward:
         keys = stack_keys(self._members, None) if stacked else []
         return {member.index: keys[member.index] for member in stacked}
 
-    def _apply_all(self) -> None:
+    def _end_pass(self) -> None:
         with self._lock:
             while self._waiting:
                 self._bucket |= self._waiting.popitem()[1]
             if self._bucket:
                 self._apply_bucket()
+            self._is_in_pass = False
 
     @not_traced
     def _apply_bucket(self) -> None:
         stepper, view = self._opened()
         members = [self._members[index] for index in sorted(self._bucket)]
+        self._has_updated = True
         stepper.update(view, Subset(members), [member.param.grad for member in members])
         for member in members:
             member.param.grad = None
@@ -178,6 +208,14 @@ class InBackward:
 
 def _is_trained(param: Tensor) -> bool:
     return param.requires_grad and not is_lazy(param)
+
+
+def _sharing_memory(members: list[Member]) -> set[int]:
+    """The parameters that are tied to another by their memory, as by `b.data = a.data`."""
+    plain = [m for m in members if not is_lazy(m.param) and layout.is_plain(m.param)]
+    starts = np.array([m.param.data_ptr() for m in plain], np.int64)
+    lengths = np.array([layout.span(m.param) * m.param.element_size() for m in plain], np.int64)
+    return {plain[place].index for place in overlaps(starts, lengths)}
 
 
 def _call(method: Callable[[], Any], param: Tensor) -> None:
@@ -249,5 +287,5 @@ def _second_gradient(member: Member) -> str:
         f"A second gradient for {member.label} came before step(), but step_in_backward() has "
         "already applied its first. Call step() after each backward(), and add up losses instead "
         "of accumulating gradients. Other causes are checkpointing with use_reentrant=True, "
-        "DistributedDataParallel, and an earlier optimizer that lacks step_in_backward(False)."
+        "DistributedDataParallel, and an earlier backward() that failed."
     )

@@ -16,7 +16,7 @@ from stepwell.optim._base import FusedOptimizer
 from stepwell.optim._counts import Counts
 from stepwell.optim._extras import AVERAGE, EXTRAS, LAST_UPDATE, checked_mask
 from stepwell.optim._gradient import GradientReader, Noise, Reach
-from stepwell.optim._master_weights import full_precision
+from stepwell.optim._master_weights import full_precision, part_of_weight
 from stepwell.optim._options import FusedOptions, Options
 from stepwell.optim._quantised_slots import dequantised_state
 from stepwell.optim._rates import Group
@@ -58,6 +58,7 @@ __all__ = [
     "members_of",
     "option_of",
     "parameters_in",
+    "part_of_weight",
     "raw_weights_of",
     "set_replicas",
     "skip_step",

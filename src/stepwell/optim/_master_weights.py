@@ -40,3 +40,12 @@ def full_precision(weight: Tensor, low_bytes: Sequence[Tensor | None]) -> Tensor
                 low.add_(unwrap(byte).to(local.device), alpha=worth)
         local.copy_(split.joined(local, low, 0))
     return whole
+
+
+def part_of_weight(weight: Tensor, bits: int, index: int) -> Tensor:
+    """Of the nearest number with `bits` to a float32 weight: the bfloat16, or then a low byte."""
+    half_of_what_is_lost = torch.tensor(128 if bits == 24 else 0, device=weight.device)
+    if index == 0:
+        return split.high_part(weight, half_of_what_is_lost, 16).bfloat16()
+    byte = split.low_byte(weight, half_of_what_is_lost, 16 - 8 * index)
+    return byte.to(split.BYTE_DTYPES[index - 1])

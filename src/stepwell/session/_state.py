@@ -20,7 +20,7 @@ from stepwell.checkpoint import _modules, _shards
 from stepwell.errors import CheckpointError
 from stepwell.hook import Hook
 from stepwell.optim._interface import raw_weights_of
-from stepwell.session import _former_parameters, _rank_optimizers
+from stepwell.session import _former_parameters, _master_bits, _rank_optimizers
 from stepwell.session._group_changes import GroupChanges
 from stepwell.session._hook_runner import named_hooks
 from stepwell.session._minimizer import parameters
@@ -115,6 +115,7 @@ class RunState:
 
     def restore(self, saved: Tree, source: object, *, step: int = 0, saved_ranks: int = 1) -> None:
         now_buffers = _former_parameters.drop_their_slots(saved, self._models)
+        rounded = _master_bits.convert_weights(saved, self._models, self._optimizers)
         with contextlib.ExitStack() as undo:
             problems = [*self._fit(saved, undo), *self._take_own_optimizers(saved, saved_ranks)]
             names = self._parameter_names()
@@ -128,6 +129,7 @@ class RunState:
                 )
             undo.pop_all()
         _former_parameters.warn_of(now_buffers, source)
+        _master_bits.warn_of(rounded, source)
         for name, model in self._models.items():
             if any(map(is_lazy, model.parameters())):  # optimizers need its shapes
                 _modules.load_module(model, saved["models"][name])
