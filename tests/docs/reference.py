@@ -54,7 +54,7 @@ PAGE_OF = {
     "distributed._gradients.fsdp": "sharding.md#sharding",
     "distributed._data": "distributed.md#splitting-the-data",
     "distributed._totals": "distributed.md#evaluation",
-    "dialects.hparams": "schedules.md#decay-keys",
+    "dialects.hparams": "older-settings.md#decay-keys",
     "CancelledError": "queues.md#stops-and-errors",
     "OutOfRangeError": "queues.md#stops-and-errors",
     "CheckpointError": "checkpoints.md#crashes-and-damage",
@@ -83,7 +83,7 @@ PAGE_OF = {
     "v1._saving.checkpoint": "saver.md#checkpoint-and-checkpointmanager",
     "v1._saving.checkpoint_reader": "tensorflow-checkpoints.md#tftrains-functions",
     "v1._saving.checkpoint_state": "tensorflow-checkpoints.md#tftrains-functions",
-    "v1._optimizers.decay": "schedules.md#by-tensorflows-signatures",
+    "v1._optimizers.decay": "v1.md#decays",
     "v1._optimizers.gradients": "gradients.md",
     "v1._saving.graph_export": "graph-export.md",
     "v1._saving.graph_import": "graph-export.md#tensorflows-graphs",
@@ -98,7 +98,7 @@ PAGE_OF = {
     "v1._summaries": "older-settings.md#v1summary",
     "v1._file_writer": "older-settings.md#v1summary",
     "v1.queue_runner": "queues.md",
-    "get_learning_rate_decay_fn": "schedules.md#decay-keys",
+    "get_learning_rate_decay_fn": "older-settings.md#decay-keys",
     "create_train_op": "older-settings.md#v1create_train_op",
 }
 
