@@ -1,6 +1,7 @@
 """MkDocs hooks that let the same Markdown serve a forge and the site."""
 
 import html
+import logging
 import os
 import re
 from pathlib import Path
@@ -11,6 +12,7 @@ from mkdocs.structure.files import File, InclusionLevel
 ROOT = Path(__file__).parents[2]
 LINK = re.compile(r"\]\((\.\./[^)#]+)\)")
 FORMULA = re.compile(r'<(span|div) class="arithmatex">\\[(\[](.*?)\\[)\]]</\1>', re.DOTALL)
+FIRST_COMMENT = re.compile(r"\A<!--.*?-->\s*")  # which would hide a page's title from MkDocs
 
 
 def outside_docs(link, page):
@@ -29,7 +31,8 @@ def on_files(files, config):
     }
     for path in sorted(linked - {None}):
         text = (ROOT / path).read_text(encoding="utf-8")
-        content = f"# `{path.as_posix()}`\n\n````{path.suffix[1:]}\n{text}````\n"
+        content = "---\nsearch: {exclude: true}\n---\n"
+        content += f"# `{path.as_posix()}`\n\n````{path.suffix[1:]}\n{text}````\n"
         uri, hidden = f"source/{path.as_posix()}.md", InclusionLevel.NOT_IN_NAV
         files.append(File.generated(config, uri, content=content, inclusion=hidden))
 
@@ -41,13 +44,21 @@ def on_page_markdown(markdown, page, **_):
         source = os.path.relpath(f"source/{path}.md", Path(page.file.src_uri).parent)
         return f"]({Path(source).as_posix()})"
 
-    return markdown if page.file.generated_by else LINK.sub(to_source_page, markdown)
+    if page.file.generated_by:
+        return markdown
+    return LINK.sub(to_source_page, FIRST_COMMENT.sub("", markdown))
 
 
-def on_page_content(content, **_):
+def on_page_content(content, page, **_):
     """Browsers draw MathML themselves, so equations need no script and no network."""
 
     def to_mathml(found):
-        return convert(html.unescape(found[2]), display="block" if found[1] == "div" else "inline")
+        # Forges know `aligned`, and the converter only `array`.
+        latex = html.unescape(found[2]).replace(r"\begin{aligned}", r"\begin{array}{rl}")
+        latex = latex.replace(r"\end{aligned}", r"\end{array}")
+        mathml = convert(latex, display="block" if found[1] == "div" else "inline")
+        if re.search(r"<mi>(&|\\\w+)</mi>", mathml):  # what it does not know, it prints as it is
+            logging.getLogger("mkdocs").warning(f"{page.file.src_uri} cannot show {latex}")
+        return mathml.replace("<mo>&#x02016;", '<mo stretchy="false">&#x02016;')
 
     return FORMULA.sub(to_mathml, content)
