@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import torch
 from torch import distributed, nn
@@ -7,6 +9,7 @@ import stepwell as sw
 from stepwell.checkpoint._modules import load_module, mismatches, module_state, parameter_keys
 from stepwell.errors import CheckpointError
 from tests.checkpoint.runs import described, load, round_trip, save
+from tests.helpers import assert_same_bits
 
 
 class Net(nn.Module):
@@ -186,22 +189,88 @@ def test_differing_tensors_for_a_tied_one_give_a_warning(tmp_path, how):
         load_into(build(tied=True), tmp_path / "untied")
 
 
-@pytest.mark.parametrize("how", ["method", "hook", "neither"])
-def test_a_buffer_may_have_another_shape_if_its_layer_has_its_own_loader(how):
-    def resize(layer, state, prefix, *_):
-        layer.bank = torch.empty_like(state[f"{prefix}bank"])
+class Bank(nn.Module):
+    def __init__(self, size):
+        super().__init__()
+        self.size, self.gain = size, nn.Parameter(torch.rand(2))
+        self.keys = nn.Parameter(torch.rand(size))
+        self.register_buffer("ages", torch.rand(size))
 
-    class Resizing(nn.BatchNorm1d):
-        def _load_from_state_dict(self, *args):
-            resize(self, *args)
-            super()._load_from_state_dict(*args)
+    def resize(self, state, prefix):
+        self.size = len(state[f"{prefix}keys"])
+        self.keys.data, self.ages = torch.zeros(self.size), torch.zeros(self.size)
 
-    layer = (Resizing if how == "method" else nn.BatchNorm1d)(2)
-    layer.register_buffer("bank", torch.zeros(0))
-    if how == "hook":
-        layer.register_load_state_dict_pre_hook(resize)
-    saved = {**layer.state_dict(), "bank": torch.ones(3)}
-    assert len(mismatches(layer, saved | {"weight": torch.ones(5)})) == 1 + (how == "neither")
-    if how != "neither":
-        load_module(layer, saved)
-        assert layer.bank.tolist() == [1, 1, 1]
+
+def with_bank(size, loader):
+    """A model whose `loader` gives its bank the size of the one that is loaded."""
+
+    class OwnLoader(Bank):
+        def _load_from_state_dict(self, state, prefix, *rest):
+            self.resize(state, prefix)
+            super()._load_from_state_dict(state, prefix, *rest)
+
+    class Parent(nn.Sequential):
+        def load_state_dict(self, state, **options):
+            self[0].resize(state, "0.")
+            return super().load_state_dict(state, **options)
+
+    def replace(model, state, *_):
+        model[0] = Bank(len(state["0.keys"]))
+
+    bank = (OwnLoader if loader == "the layer's method" else Bank)(size)
+    model = (Parent if loader == "load_state_dict" else nn.Sequential)(bank)
+    hooks = {
+        "a parent's hook": lambda model, state, *_: model[0].resize(state, "0."),
+        "a hook that does not resize": lambda *_: None,
+        "a hook that makes new parameters": replace,
+    }
+    if loader in hooks:
+        model.register_load_state_dict_pre_hook(hooks[loader])
+    return model
+
+
+@pytest.mark.parametrize("loader", ["the layer's method", "a parent's hook", "load_state_dict"])
+def test_a_module_may_resize_its_tensors_as_it_loads(tmp_path, loader):
+    def train(size, steps, folder):
+        torch.manual_seed(0)
+        optimizer = sw.optim.Adam((model := with_bank(size, loader)).parameters(), lr=0.1)
+        options = dict(model=model, optimizer=optimizer, max_steps=steps, progress=False)
+        with sw.Session(folder, **options) as session:
+            while not session.should_stop():
+                session.run(lambda: session.minimize(model[0].keys.square() @ model[0].ages))
+        return model.state_dict()
+
+    train(5, 2, tmp_path)
+    assert_same_bits(train(3, 4, tmp_path), whole := train(5, 4, None))
+    sw.init_from_checkpoint(tmp_path, model := with_bank(3, loader))
+    assert_same_bits(model.state_dict(), whole)
+
+
+@pytest.mark.parametrize(
+    ("loader", "misfits"),
+    [
+        ("the layer's method", ["0.gain"]),
+        ("a hook that makes new parameters", ["0.gain", "0.keys"]),
+        ("a hook that does not resize", ["0.gain", "0.keys", "0.ages"]),
+        (None, ["0.gain", "0.keys", "0.ages"]),
+    ],
+)
+def test_what_a_loader_does_not_resize_is_refused_and_nothing_changes(loader, misfits):
+    model, saved = with_bank(3, loader), with_bank(5, None).state_dict() | {"0.gain": torch.ones(7)}
+    live, before = model.state_dict(keep_vars=True), copy.deepcopy(model.state_dict())
+    assert [line.split()[0] for line in mismatches(model, saved)] == misfits
+    assert all(value is live[key] for key, value in model.state_dict(keep_vars=True).items())
+    assert_same_bits(model.state_dict(), before)
+    assert model[0].size == 3
+
+
+def test_an_observer_of_quantization_takes_its_channels():
+    from torch.ao.quantization import FakeQuantize, MovingAveragePerChannelMinMaxObserver
+
+    def build():
+        kind = MovingAveragePerChannelMinMaxObserver
+        return FakeQuantize(kind, 0, 255, qscheme=torch.per_channel_affine)
+
+    (trained := build())(torch.randn(3, 4))
+    load_module(fresh := build(), trained.state_dict())
+    assert_same_bits(fresh.state_dict(), trained.state_dict())

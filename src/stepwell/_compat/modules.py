@@ -54,9 +54,10 @@ def has_forward_hook(module: Module, hook: object) -> bool:
 
 
 def has_own_loader(module: Module) -> bool:
-    """Whether code from outside `torch.nn` runs before a module's own tensors are loaded."""
-    home = type(module)._load_from_state_dict.__module__
-    return bool(module._load_state_dict_pre_hooks) or not home.startswith("torch.nn.")
+    """Whether code from outside `torch.nn` runs before a module's tensors are loaded."""
+    methods = type(module)._load_from_state_dict, type(module).load_state_dict
+    is_torchs = all(method.__module__.startswith("torch.nn.") for method in methods)
+    return bool(module._load_state_dict_pre_hooks) or not is_torchs
 
 
 def layer_versions(state: Mapping[str, Any]) -> Any:

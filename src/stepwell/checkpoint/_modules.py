@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import warnings
 from collections import OrderedDict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -18,6 +19,8 @@ from stepwell._compat.modules import (
     is_extra_state,
     layer_versions,
     own_buffers,
+    own_children,
+    own_parameters,
     set_layer_versions,
     unwrapped,
 )
@@ -52,10 +55,16 @@ def mismatches(module: Module, saved: Mapping[str, Any]) -> list[str]:
         found += [
             f"{key} is in the checkpoint, but not in the model" for key in saved if key not in own
         ]
-        for key in own:
-            if key in saved and (problem := misfit(bare, key, own[key], saved[key])):
-                found.append(f"{key} {problem}")
-        return found
+        shared = {key: saved[key] for key in own if key in saved}
+        return found + [f"{key} {problem}" for key, problem in misfits(bare, shared).items()]
+
+
+def takes_shapes_from(module: Module, saved: Mapping[str, Any]) -> bool:
+    """Whether loading `saved`, which fits, gives one of the module's parameters its shape."""
+    return any(
+        is_lazy(param) or getattr(_shards.outline(saved[key]), "shape", None) != param.shape
+        for param, key in parameter_keys(module).items()
+    )
 
 
 def load_module(module: Module, saved: Mapping[str, Any]) -> None:
@@ -108,8 +117,19 @@ def _differ(one: object, other: object) -> bool:
     return one.shape != other.shape or bool(((one != other) & ~(one.isnan() & other.isnan())).any())
 
 
+def misfits(bare: Module, values: Mapping[str, Any], *, rounding: bool = False) -> dict[str, str]:
+    """The `misfit` of each of these values for a module's keys, where there is one."""
+    own = bare.state_dict()
+    resized = _resized_on_loading(bare, values)
+    found = {
+        key: misfit(key, own[key], value, rounding=rounding, any_shape=key in resized)
+        for key, value in values.items()
+    }
+    return {key: problem for key, problem in found.items() if problem}
+
+
 def misfit(
-    bare: Module | None, key: str, own: Any, saved: Any, *, rounding: bool = False
+    key: str, own: Any, saved: Any, *, rounding: bool = False, any_shape: bool = False
 ) -> str | None:
     """Why `saved` cannot replace `own`, as words to follow its name.
 
@@ -126,7 +146,7 @@ def misfit(
     if not is_lazy(own):
         if own.is_meta:
             return "is on the meta device in the model, where it can hold nothing; use to_empty()"
-        if saved.shape != own.shape and not (bare is not None and _resizes_on_loading(bare, key)):
+        if saved.shape != own.shape and not any_shape:
             theirs, ours = list(saved.shape), list(own.shape)
             return f"has shape {theirs} in the checkpoint, but {ours} in the model"
         if saved.layout != own.layout:
@@ -140,17 +160,51 @@ def misfit(
     return None
 
 
-def _resizes_on_loading(bare: Module, key: str) -> bool:
-    """A buffer may, if its layer has its own way to load, as quantization's observers have."""
-    path, _, name = key.rpartition(".")
+def _resized_on_loading(bare: Module, values: Mapping[str, Any]) -> set[str]:
+    """The keys whose tensors the module itself gives the shapes of `values`, as observers do.
+
+    Only its own code can tell, so the layers in question are loaded, and then put back.
+    """
+    own = bare.state_dict(keep_vars=True)
+    theirs = {key: _shards.outline(v) for key, v in values.items() if not is_extra_state(key)}
+    plain = [key for key in theirs if _is_plain(own[key]) and _is_plain(theirs[key])]
+    shapes = {key: theirs[key].shape for key in plain if theirs[key].shape != own[key].shape}
+    if not shapes or not any(map(has_own_loader, bare.modules())):
+        return set()
+    layers = {key.rpartition(".")[0] for key in shapes}
+    tried = [key for key in plain if key.rpartition(".")[0] in layers]
+    with _put_back(bare, {key: own[key] for key in tried}):
+        with contextlib.suppress(Exception):  # torch goes on past a misfit, and raises at the end
+            load_some(bare, {key: values[key] for key in tried})
+        now = bare.state_dict(keep_vars=True)
+        # A new parameter in the place of one would not be the one that an optimizer trains.
+        kept = (key for key in shapes if now[key] is own[key] or not own[key].requires_grad)
+        return {key for key in kept if now[key].shape == shapes[key]}
+
+
+@contextlib.contextmanager
+def _put_back(bare: Module, tensors: Mapping[str, Tensor]) -> Iterator[None]:
+    """Undo a load of some of a module's `tensors`, whether it replaces or changes them."""
+    kinds = own_parameters, own_buffers, own_children
+    tables: list[Any] = [kind(layer) for layer in bare.modules() for kind in kinds]
+    entries = [dict(table) for table in tables]
+    copies = {key: tensor.detach().clone() for key, tensor in tensors.items()}
     try:
-        owner = bare.get_submodule(path)
-    except AttributeError:
-        return False
-    homes = ("torch.ao.quantization.", "torchao.quantization.")
-    if any(kind.__module__.startswith(homes) for kind in type(owner).__mro__):
-        return True
-    return name in own_buffers(owner) and has_own_loader(owner)
+        yield
+    finally:
+        with contextlib.suppress(Exception):  # for the attributes that a loader keeps in step
+            load_some(bare, copies)
+        for table, before in zip(tables, entries, strict=True):
+            table.update(before)
+        for key, tensor in tensors.items():
+            if tensor.shape == copies[key].shape:
+                tensor.data.copy_(copies[key])
+            else:
+                tensor.data = copies[key]
+
+
+def _is_plain(value: Any) -> bool:
+    return isinstance(value, Tensor) and not is_lazy(value) and not _shards.is_split(value)
 
 
 def _holds(wide: torch.dtype, narrow: torch.dtype) -> bool:

@@ -159,35 +159,48 @@ def _read(
     sources: dict[str, str], slots: dict[str, _Slot], reader: Reader
 ) -> tuple[dict[str, Any], dict[str, str]]:
     """The values that fit, and what is wrong with the others."""
-    values, problems, absent = {}, {}, []
+    found = {}
     for name, source in sources.items():
-        if source not in reader.shapes:
-            absent.append(name)
-            continue
-        slot = slots[name]
-        is_split = _shards.is_split(slot.value)
-        value = (getattr(reader, "unread", reader.read) if is_split else reader.read)(source)
-        if problem := _modules.misfit(slot.module, slot.key, slot.value, value, rounding=True):
-            problems[name] = f"{name}{'' if name == source else f' (from {source})'} {problem}"
+        if source in reader.shapes:
+            is_split = _shards.is_split(slots[name].value)
+            read = getattr(reader, "unread", reader.read) if is_split else reader.read
+            found[name] = read(source)
+    misfits = {
+        module: _modules.misfits(module, state, rounding=True)
+        for module, state in _by_module(found, slots).items()
+    }
+    labels = {name: name if name == s else f"{name} (from {s})" for name, s in sources.items()}
+    values, problems = {}, {}
+    for name, value in found.items():
+        module, key, own = slots[name]
+        if module is None:
+            problem = _modules.misfit(key, own, value, rounding=True)
         else:
-            values[name] = _shards.placed(value, slot.value)
+            problem = misfits[module].get(key)
+        if problem:
+            problems[name] = f"{labels[name]} {problem}"
+        else:
+            values[name] = _shards.placed(value, own)
     filled = {id(slots[name].value) for name in values if isinstance(slots[name].value, Tensor)}
-    for name in absent:
-        if id(slots[name].value) not in filled:  # else it is tied to one that was found
-            source = sources[name]
-            label = name if name == source else f"{name} (from {source})"
-            problems[name] = f"{label} is not in the checkpoint"
+    for name in sources:
+        if name not in found and id(slots[name].value) not in filled:  # else it is tied to one
+            problems[name] = f"{labels[name]} is not in the checkpoint"
     return values, problems
 
 
 @torch.no_grad()
 def _assign(values: dict[str, Any], slots: dict[str, _Slot]) -> None:
-    by_module: dict[Module, dict[str, Any]] = {}
     for name, value in values.items():
-        slot = slots[name]
-        if slot.module is not None:
-            by_module.setdefault(slot.module, {})[slot.key] = value
-        elif not isinstance(value, Omitted):
-            slot.value.copy_(value)
-    for module, state in by_module.items():
+        if slots[name].module is None and not isinstance(value, Omitted):
+            slots[name].value.copy_(value)
+    for module, state in _by_module(values, slots).items():
         _modules.load_some(module, state)
+
+
+def _by_module(values: dict[str, Any], slots: dict[str, _Slot]) -> dict[Module, dict[str, Any]]:
+    """The values that are for modules, by their keys there."""
+    states: dict[Module, dict[str, Any]] = {}
+    for name, value in values.items():
+        if (module := slots[name].module) is not None:
+            states.setdefault(module, {})[slots[name].key] = value
+    return states

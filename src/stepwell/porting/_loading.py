@@ -132,7 +132,7 @@ class Port:
             value = self._catalogue.read(name)
             own = variable.tensors[variable.key]
             sample = torch.empty_like(own, dtype=value.dtype, device="meta")
-            if problem := _modules.misfit(None, variable.key, own, sample, rounding=True):
+            if problem := _modules.misfit(variable.key, own, sample, rounding=True):
                 matches.problems[variable] = f"{variable.key} (from {name}) {problem}"
                 del matches.found[variable]
                 continue

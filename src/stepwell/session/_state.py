@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import Module
-from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from stepwell._compat.dtensor import is_distributed, local_tensor
@@ -131,7 +130,7 @@ class RunState:
         _former_parameters.warn_of(now_buffers, source)
         _master_bits.warn_of(rounded, source)
         for name, model in self._models.items():
-            if any(map(is_lazy, model.parameters())):  # optimizers need its shapes
+            if _modules.takes_shapes_from(model, saved["models"][name]):  # optimizers need them
                 _modules.load_module(model, saved["models"][name])
         weights = (param for model in self._models.values() for param in model.parameters())
         is_sharded = any(map(is_distributed, weights))

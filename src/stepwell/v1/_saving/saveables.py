@@ -56,7 +56,7 @@ class Saveable(NamedTuple):
                     f"has shape {list(value.shape)} in the checkpoint, but {list(shape)} is needed"
                 )
             value = self.layout.from_tensorflow(value)
-        if problem := misfit(None, "", own, value, rounding=is_slot):
+        if problem := misfit("", own, value, rounding=is_slot):
             raise ValueError(problem)
         return cast(Tensor, value).contiguous()
 
