@@ -6,6 +6,7 @@ import json
 import warnings
 
 import accelerate
+import fsspec
 import lightning
 import peft
 import pytest
@@ -116,12 +117,13 @@ class Module(lightning.LightningModule):
         return [optimizer], [scheduler]
 
 
-def fit(module, folder):
+def fit(module, folder, *callbacks):
     saver = lightning.pytorch.callbacks.ModelCheckpoint(
         folder, "{step}", every_n_train_steps=3, save_top_k=-1
     )
     options = dict(logger=False, enable_progress_bar=False, enable_model_summary=False)
-    trainer = lightning.Trainer(max_steps=8, accelerator="cpu", callbacks=[saver], **options)
+    options |= dict(max_steps=8, accelerator="cpu")
+    trainer = lightning.Trainer(callbacks=[saver, *callbacks], **options)
     trainer.fit(module, DataLoader(POINTS, None))
 
 
@@ -142,6 +144,16 @@ def test_an_adopted_lightning_run_follows_its_original(tmp_path, quietly, kind):
         "the optimizer",
         "the scheduler",
     ]
+
+
+def test_of_a_lightning_run_with_an_average_the_trained_weights_are_taken(tmp_path, quietly):
+    with quietly:
+        fit(original := Module(), tmp_path, lightning.pytorch.callbacks.WeightAveraging())
+    saved = torch.load(tmp_path / "step=3.ckpt", weights_only=True)
+    report = adopt(tmp_path / "step=3.ckpt", original)
+    assert "the averaged weights" in report.not_carried
+    assert not torch.equal(original.net[0].weight, saved["state_dict"]["net.0.weight"])
+    assert_same_bits(dict(original.state_dict()), dict(saved["current_model_state"]))
 
 
 def test_a_scheduler_that_was_stepped_by_the_epoch_is_pointed_out(tmp_path, quietly):
@@ -282,7 +294,9 @@ def test_names_that_transformers_changes_as_it_saves(tmp_path, load):
     config = transformers.MixtralConfig(vocab_size=9, num_key_value_heads=1, **sizes)
     (original := transformers.MixtralForCausalLM(config)).save_pretrained(tmp_path)
     assert set(sw.load_checkpoint(tmp_path)) != set(original.state_dict())
-    load(tmp_path, model := transformers.MixtralForCausalLM(config))
+    fsspec.filesystem("memory").put(str(tmp_path), url := f"memory://{tmp_path}", recursive=True)
+    load(url, model := transformers.MixtralForCausalLM(config))
+    fsspec.filesystem("memory").rm(url, recursive=True)
     assert_same_bits(model.state_dict(), original.state_dict())
 
 

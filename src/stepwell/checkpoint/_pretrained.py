@@ -119,26 +119,23 @@ def adapter_names(model: object, saved: Mapping[str, Any]) -> dict[str, str] | N
 
 
 def as_transformers_reads(
-    model: object, folder: str, saved: Mapping[str, Any]
+    model: object, reader: PretrainedReader | ValuesReader
 ) -> ValuesReader | None:
     """The weights under the model's own names, if it is of transformers and the file has others.
 
     transformers renames and merges tensors as it loads, by rules that are each architecture's own.
     """
-    if (
-        not isinstance(model, Module)
-        or fs.is_url(folder)
-        or not fs.is_file(f"{folder}/config.json")
-    ):
+    if not isinstance(model, Module) or not fs.is_file(f"{reader.path}/config.json"):
         return None
     with unwrapped(model) as bare:
         is_of_transformers = any(c.__name__ == "PreTrainedModel" for c in type(bare).__mro__)
-        if not is_of_transformers or saved.keys() <= bare.state_dict().keys():
+        if not is_of_transformers or reader.shapes.keys() <= bare.state_dict().keys():
             return None
     kind: Any = next(c for c in type(bare).__mro__ if not c.__name__.startswith("FSDP"))
-    options = dict(output_loading_info=True, ignore_mismatched_sizes=True, local_files_only=True)
+    saved = {name: reader.read(name) for name in reader.shapes}
+    options = dict(output_loading_info=True, ignore_mismatched_sizes=True, dtype=bare.dtype)
     with torch.random.fork_rng(devices=[]):  # it initialises whatever the file lacks
-        copy, found = kind.from_pretrained(folder, config=bare.config, dtype=bare.dtype, **options)
+        copy, found = kind.from_pretrained(None, config=bare.config, state_dict=saved, **options)
     made_up = {*found["missing_keys"], *(key for key, *_ in found["mismatched_keys"])}
     values = {key: value for key, value in copy.state_dict().items() if key not in made_up}
-    return ValuesReader(folder, values | dict.fromkeys(found["unexpected_keys"]))
+    return ValuesReader(reader.path, values | dict.fromkeys(found["unexpected_keys"]))

@@ -64,7 +64,7 @@ def init_from_checkpoint(
         if reader.is_adapter:
             assignment_map = _pretrained.adapter_names(model, reader.shapes)
         else:
-            reader = _pretrained.as_transformers_reads(model, reader.path, reader.shapes) or reader
+            reader = _pretrained.as_transformers_reads(model, reader) or reader
     if not isinstance(reader, TensorFlowReader):
         return load_by_name(reader, model, assignment_map, partial=partial)
     catalogue = Catalogue(reader)

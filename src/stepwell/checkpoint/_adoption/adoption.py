@@ -18,6 +18,7 @@ from stepwell._messages import listed
 from stepwell.checkpoint import _finding, _modules, _pretrained
 from stepwell.checkpoint._adoption import optimizers, sources
 from stepwell.checkpoint._adoption.sources import Source
+from stepwell.checkpoint._pretrained import ValuesReader
 from stepwell.checkpoint._warm_start import load_by_name
 from stepwell.errors import CheckpointError
 
@@ -174,7 +175,7 @@ def _load_weights(source: Source, models: dict[str, Module]) -> tuple[int, list[
     only, weights, names = models.get(""), source.weights, None
     if source.is_adapter:
         names = _pretrained.adapter_names(only, weights)
-    elif renamed := _pretrained.as_transformers_reads(only, source.path, weights):
+    elif renamed := _pretrained.as_transformers_reads(only, ValuesReader(source.path, weights)):
         weights = {name: renamed.read(name) for name in renamed.shapes}
     else:
         weights = {without_wrapper_names(name): value for name, value in weights.items()}
@@ -187,7 +188,7 @@ def _load_weights(source: Source, models: dict[str, Module]) -> tuple[int, list[
         parts = models
     advice = "Build the model as the original was built."
     report = load_by_name(
-        _pretrained.ValuesReader(source.path, weights), parts, names, partial=False, advice=advice
+        ValuesReader(source.path, weights), parts, names, partial=False, advice=advice
     )
     return len(report.loaded), report.unused
 

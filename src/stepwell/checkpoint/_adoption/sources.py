@@ -85,6 +85,7 @@ def _from_transformers(weights: Location, names: list[str]) -> Source:
         except _manifest.MALFORMED as error:
             raise CheckpointError(f"{folder / _TRAINER_STATE} is damaged: {error!r:.200}") from None
         source.not_carried += [_SCALE] * ("scaler.pt" in names) + ["the callbacks' state"]
+        source.not_carried.append("the gradient clipping (by default to a norm of 1)")
     for states, name in [(source.optimizers, "optimizer"), (source.schedulers, "scheduler")]:
         if f"{name}.pt" in names:
             states[name] = pickles.load(folder / f"{name}.pt")
@@ -144,7 +145,9 @@ def _sort_into(source: Source, name: str, value: Any, depth: int = 0) -> bool:
 
 
 def _from_lightning(path: str, saved: Mapping[str, Any]) -> Source:
-    source = Source(path, "Lightning", dict(saved["state_dict"]))
+    # Under its WeightAveraging, "state_dict" is the average, and not what was being trained.
+    source = Source(path, "Lightning", dict(saved.get("current_model_state", saved["state_dict"])))
+    source.not_carried += ["the averaged weights"] * ("current_model_state" in saved)
     source.optimizers = {str(n): s for n, s in enumerate(saved.get("optimizer_states", ()))}
     source.schedulers = {str(n): s for n, s in enumerate(saved.get("lr_schedulers", ()))}
     source.step = _step(saved.get("global_step"))
