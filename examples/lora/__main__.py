@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import fsspec
 import peft
 import transformers
 
@@ -14,9 +15,10 @@ import stepwell as sw
 from stepwell.cli import main as stepwell
 
 HERE = Path(__file__).parent
+RUNS = HERE.parents[1] / "runs"
 
 
-def train_until_first_checkpoint(words: list[str], run: Path) -> None:
+def train_until_first_checkpoint(words: list[str], run: str) -> None:
     with subprocess.Popen([sys.executable, "-m", "stepwell", *words]) as process:
         ended = lambda: process.poll() is not None  # noqa: E731
         with contextlib.suppress(StopIteration):
@@ -33,24 +35,24 @@ def main(arguments: list[str] | None = None) -> None:
     )
     parser.add_argument("folder", type=Path, help="holds the files of Debian's fortunes")
     parser.add_argument("--base", default="distilbert/distilgpt2", help="a GPT-2, or its folder")
-    parser.add_argument("--dir", type=Path, default=HERE.parents[1] / "runs" / "lora")
+    parser.add_argument("--dir", default=str(RUNS / "lora"), help="a folder, or a URL")
+    parser.add_argument("--out", default=str(RUNS / "lora-adapter"), help="a local folder")
     args, options = parser.parse_known_args(arguments)
     if not (args.folder / "wisdom").is_file():
         parser.error(f"{args.folder} has no wisdom. Debian puts it in /usr/share/games/fortunes.")
     base = str(Path(args.base).absolute()) if Path(args.base).is_dir() else args.base
     settings = {"data.arguments.folder": str(args.folder.absolute())}
     settings |= {"data.arguments.base": base, "model.arguments.base": base}
-    words = ["train", str(HERE), "--dir", str(args.dir), *options]
+    words = ["train", str(HERE), "--dir", args.dir, *options]
     words += [f"--set={key}={json.dumps(value)}" for key, value in settings.items()]
 
     train_until_first_checkpoint(words, args.dir)
     stepwell(words, standalone_mode=False)
-    size = sum(file.stat().st_size for file in Path(sw.latest_checkpoint(args.dir)).iterdir())
-    print(f"A checkpoint has {size / 1e6:.2f} MB")
+    files, checkpoint = fsspec.url_to_fs(sw.latest_checkpoint(args.dir))
+    print(f"A checkpoint has {files.du(checkpoint) / 1e6:.2f} MB")
 
-    adapter = args.dir.with_name(f"{args.dir.name}-adapter")
-    stepwell(["export", str(args.dir), str(adapter), "--force"], standalone_mode=False)
-    model = peft.AutoPeftModelForCausalLM.from_pretrained(adapter)
+    stepwell(["export", args.dir, args.out, "--force"], standalone_mode=False)
+    model = peft.AutoPeftModelForCausalLM.from_pretrained(args.out)
     tokenizer = transformers.AutoTokenizer.from_pretrained(base)
     prompt = tokenizer("A wise man", return_tensors="pt")
     ids = model.generate(

@@ -84,11 +84,18 @@ def parse(text: str) -> str:
 
 def with_secrets(url: str) -> str:
     """The URL to make a request of. A folder's query goes for all that is in it."""
-    root, above = root_of(url), [each for each in _queries if url.startswith(each)]
+    root = root_of(url)
+    above = [each for each in _queries if _is_within(url, each)]
     if root in _passwords:
         user, _, host = root.rpartition("@")
         url = f"{user}:{_passwords[root]}@{host}{url[len(root) :]}"
     return f"{url}?{_queries[max(above, key=len)]}" if above else str(url)
+
+
+def _is_within(url: str, given: str) -> bool:
+    """A prefix of TensorFlow's stands for the names that go on from it with a dot or a dash."""
+    goes_on = url.startswith(given) and url[len(given) : len(given) + 1] in ("", "/", ".", "-")
+    return goes_on and root_of(url) == root_of(given)
 
 
 def as_given(path: object) -> str:

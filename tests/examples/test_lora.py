@@ -30,7 +30,8 @@ def test_the_adapter_is_resumed_and_exported_without_its_base(tmp_path, monkeypa
         lora.stepwell([*words, "--set=steps=2"], standalone_mode=False)
 
     monkeypatch.setattr(lora, "train_until_first_checkpoint", train_a_little)
-    lora.main([str(folder), "--base", str(base), "--dir", str(tmp_path / "run"), "--set=steps=4"])
+    places = [f"--dir={tmp_path / 'run'}", f"--out={tmp_path / 'run-adapter'}"]
+    lora.main([str(folder), f"--base={base}", *places, "--set=steps=4"])
     assert "Resuming from" in capsys.readouterr().err
 
     saved = sw.load_checkpoint(tmp_path / "run")

@@ -52,7 +52,8 @@ class Server:
         else:
             environ["wsgi.input"].read(int(environ.get("CONTENT_LENGTH") or 0))
         start_response(f"{_STATUS[code]} {code}", [("Content-Type", "application/xml")])
-        return [f"<Error><Code>{code}</Code><Message>{code}</Message></Error>".encode()]
+        body = f"<Error><Code>{code}</Code><Message>{code}</Message></Error>".encode()
+        return [] if request.method == "HEAD" else [body]
 
     @contextlib.contextmanager
     def failing(self, fault):

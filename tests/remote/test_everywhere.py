@@ -161,7 +161,8 @@ def test_the_commands(memory, tmp_path):
     assert command("inspect", f"{memory}/model.ckpt")["kind"] == "tensorflow checkpoint"
     write_shards(f"{memory}/data")
     assert command("inspect", f"{memory}/data/*")["records"] == 120
-    assert CliRunner().invoke(main, ["init", memory]).exit_code == 2
+    for local_only in ("init", "train"):
+        assert "must be a local path" in CliRunner().invoke(main, [local_only, memory]).output
 
 
 def test_a_job_keeps_its_urls_secrets_out_of_its_record_and_its_log(tmp_path, memory):
@@ -228,6 +229,14 @@ def test_secrets_are_taken_off_and_put_back(given, clean, monkeypatch):
     assert _urls.with_secrets(url) == given
     assert pickle.loads(pickle.dumps(url)) == url
     assert clean is None or given.encode() not in pickle.dumps(url)
+
+
+def test_a_signature_goes_only_where_it_was_given_for(monkeypatch):
+    monkeypatch.setattr(_urls, "_queries", {})
+    _urls.parse("https://host/run?sig=1"), _urls.parse("https://site?sig=2")
+    signed = ["host/run", "host/run/file", "host/run.index", "site/file"]
+    others = ["host/runs", "host", "site.example/file"]
+    assert [u for u in signed + others if "?" in _urls.with_secrets(f"https://{u}")] == signed
 
 
 def test_a_signed_url_is_used_but_never_shown(tmp_path):

@@ -1,5 +1,6 @@
 """Runs whose folder is a bucket."""
 
+import contextlib
 import itertools
 import os
 import random
@@ -14,7 +15,9 @@ import torch.distributed as dist
 import stepwell as sw
 from stepwell import _filesystem as fs
 from stepwell._filesystem import growing, outages
+from stepwell.errors import CheckpointError
 from stepwell.session.hooks import _remote_flag
+from tests.checkpoint.runs import save
 from tests.distributed import ranks
 from tests.helpers import assert_same_bits
 from tests.remote import s3
@@ -115,6 +118,41 @@ def test_an_outage_costs_saves_and_warnings_but_not_the_run(server, bucket, back
     assert saved[-2:] == [16, 20]
     assert_same_bits(result, runs.classifier(None))
     assert sw.load_checkpoint(bucket).step == 20
+
+
+def test_no_later_save_takes_the_place_of_the_best(server, bucket):
+    failures = itertools.count()
+
+    def inside(session):
+        session.log(error=abs(session.step - 2))
+
+    def fault(request):
+        """It passes only if the upload is tried again and again."""
+        is_hit = request.method == "PUT" and "step-00000002" in request.path
+        return s3.outage(request) if is_hit and next(failures) < 8 else None
+
+    saver = sw.hooks.Checkpointer(every_steps=1, keep=1, keep_best="error")
+    with server.failing(fault), pytest.warns(UserWarning, match="step 2 is delayed"):
+        runs.classifier(bucket, inside=inside, hooks=[saver], max_steps=3)
+    assert sw.load_checkpoint(sw.best_checkpoint(bucket)).metrics["error"] == 0
+
+
+def test_those_who_follow_or_read_a_run_wait_out_an_outage(server, bucket):
+    def for_a_while():
+        count = itertools.count()
+        return server.failing(lambda request: s3.outage(request) if next(count) < 4 else None)
+
+    with server.failing(s3.outage), pytest.raises((OSError, CheckpointError)):
+        next(sw.checkpoints_iterator(bucket))  # the address may be wrong
+    follower = sw.checkpoints_iterator(bucket)
+    for step in (1, 2):
+        save(bucket, step)
+        with for_a_while() if step == 2 else contextlib.nullcontext():
+            assert next(follower) == f"{bucket}/step-0000000{step}"
+    fs.replace_file(f"{bucket}/file", b"text")
+    file = fs.of(bucket).open(f"{bucket}/file")
+    with for_a_while():
+        assert file.read_all() == b"text"
 
 
 @pytest.mark.parametrize("lasts", [5, None])

@@ -166,14 +166,33 @@ def test_a_store_without_conditional_writes_gets_a_warning(server, bucket, how):
 
 
 def test_what_is_wrong_at_the_start_is_one_clear_error(server, bucket):
-    with pytest.raises(CheckpointError, match=r"bucket does not exist\. Make the bucket first"):
+    methods = set()  # some stores make a bucket at its first PUT
+    missing = pytest.raises(CheckpointError, match=r"bucket does not exist\. Make the bucket first")
+    with server.failing(lambda request: methods.add(request.method)), missing:
         load("s3://no-such-bucket/run")
+    assert methods <= {"HEAD", "GET"}
     for method in ("GET", "PUT"):
         denied = server.failing(lambda r, m=method: "AccessDenied" if r.method == m else None)
         with denied, pytest.raises(CheckpointError, match="needs the permissions"):
             load(f"{bucket}/run")
     with server.failing(s3.outage), pytest.raises(CheckpointError, match="Check the address"):
         load(f"{bucket}/run")
+
+
+def test_a_run_needs_no_right_to_the_whole_bucket(server, bucket):
+    with server.failing(lambda r: None if "run" in r.path + r.query else "AccessDenied"):
+        save(f"{bucket}/run", 1)
+        assert load(f"{bucket}/run").step == 1
+
+
+def test_a_store_that_keeps_a_file_under_another_name_is_refused(server, bucket):
+    def tidy(request):
+        request.environ["PATH_INFO"] = request.path.replace("/./", "/")
+        for key in ("RAW_URI", "REQUEST_URI"):
+            request.environ[key] = request.environ[key].replace("/./", "/")
+
+    with server.failing(tidy), pytest.raises(CheckpointError, match="does not list a file"):
+        save(f"{bucket}/runs/./first", 1)
 
 
 def test_a_missing_package_is_named(monkeypatch):

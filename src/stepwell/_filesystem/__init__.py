@@ -20,14 +20,16 @@ from stepwell._filesystem.interface import (
 from stepwell._filesystem.outages import (
     OutageError,
     Patience,
-    logging_patience,
+    not_waiting,
     outage_behind,
     patiently,
+    waiting_out,
 )
 from stepwell._filesystem.paths import (
     Location,
     at,
     canonical,
+    check_bucket,
     drafted,
     exists,
     glob,
@@ -63,6 +65,7 @@ __all__ = [
     "Url",
     "at",
     "canonical",
+    "check_bucket",
     "drafted",
     "exists",
     "glob",
@@ -72,8 +75,8 @@ __all__ = [
     "is_file",
     "is_url",
     "location",
-    "logging_patience",
     "names_in",
+    "not_waiting",
     "of",
     "open_stream",
     "outage_behind",
@@ -84,5 +87,6 @@ __all__ = [
     "redacted",
     "replace_file",
     "size_of",
+    "waiting_out",
     "was_claimed",
 ]

@@ -58,6 +58,13 @@ def info(url: str) -> Info | None:
         return None
 
 
+def check_bucket(url: str) -> None:
+    if url.partition("://")[0].rpartition("::")[2] in _EXTRAS:
+        with contextlib.suppress(PermissionError):  # one may be granted only a part of the bucket
+            if info(root := _urls.root_of(url)) is None:
+                raise FileNotFoundError(f"{root}: the bucket does not exist.")
+
+
 def listing(url: str, *, recursive: bool = False) -> dict[str, Info]:
     """What is in a folder, by its path from there; with `recursive`, only the files."""
 

@@ -34,6 +34,11 @@ class Generation:
                 "same moment would not notice each other. Start only one at a time."
             )
         taken = self._taken()
+        if not taken:
+            raise OSError(
+                "The store does not list a file that was just written there, as happens if the URL "
+                "has '//', '.' or '..' in its path."
+            )
         # Should the folder be cleared, another run would start counting again.
         self._version = taken[self._number].version if self._number in taken else None
         for number in taken:

@@ -10,6 +10,7 @@ import contextlib
 import threading
 import time
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import TypeVar
 
@@ -80,6 +81,13 @@ def attempt(request: Callable[[], _T]) -> _T:
     return request() if patience is None else patience.call(request)
 
 
-def logging_patience(at_most: float | None = None) -> Patience:
-    """For a caller that can do nothing but wait."""
-    return Patience(lambda error: log_line(f"{error} Waiting for the store to come back."), at_most)
+def waiting_out(at_most: float | None = None) -> AbstractContextManager[None]:
+    """For a block that can do nothing but wait for the store, unless its caller has said how."""
+    own = Patience(lambda error: log_line(f"{error} Waiting for the store to come back."), at_most)
+    return patiently(_patience.get() or own)
+
+
+def not_waiting() -> AbstractContextManager[None]:
+    """For a block whose work can as well be done later."""
+    (patience := Patience()).end()
+    return patiently(patience)

@@ -68,6 +68,12 @@ def was_claimed(folder: AnyPath) -> bool:
     return exists(at(folder) / LOCK) or exists(at(folder) / GENERATIONS)
 
 
+def check_bucket(path: AnyPath) -> None:
+    """Raise unless a URL's bucket exists. Some stores would make a mistyped one."""
+    if is_url(path):
+        client.check_bucket(str(path))
+
+
 def size_of(path: AnyPath) -> int:
     return info_of(path).size
 

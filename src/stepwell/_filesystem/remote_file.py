@@ -18,6 +18,8 @@ _BEHIND = 2  # a checkpoint's reader goes back and forth between tensors of seve
 
 
 class RemoteFile:
+    """It has been found, so a failure is no wrong address, and a read waits out an outage."""
+
     def __init__(self, url: str, info: Info) -> None:
         self._url, self.info = url, info
         self.close()
@@ -26,12 +28,14 @@ class RemoteFile:
         if offset >= self.info.size:
             return 0
         number, start = divmod(offset, _BLOCK)
-        data = memoryview(self._block(number))[start : start + len(into)]
+        with outages.waiting_out():
+            data = memoryview(self._block(number))[start : start + len(into)]
         into[: len(data)] = data
         return len(data)
 
     def read_all(self) -> bytes:
-        return client.read(self._url, 0, self.info.size) if self.info.size else b""
+        with outages.waiting_out():
+            return client.read(self._url, 0, self.info.size) if self.info.size else b""
 
     def was_replaced(self) -> bool:
         with contextlib.suppress(OSError):
@@ -82,15 +86,13 @@ class RemoteFile:
 
 
 class RemoteStream(io.RawIOBase):
-    """The same as a file object. Its reader has begun, and so waits out an outage."""
+    """The same as a file object."""
 
     def __init__(self, file: RemoteFile) -> None:
         self._file, self._position = file, 0
-        self._patience = outages.logging_patience()
 
     def readinto(self, buffer: Any) -> int:
-        with outages.patiently(self._patience):
-            count = self._file.read_at(self._position, memoryview(buffer))
+        count = self._file.read_at(self._position, memoryview(buffer))
         self._position += count
         return count
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
 import os
@@ -222,7 +223,7 @@ def _follow(
     polls: Iterable[str | None], interval: float, patience: float, give_up: Callable[[], bool]
 ) -> Iterator[str]:
     deadline = time.monotonic() + patience
-    for path in polls:
+    for path in _through_outages(iter(polls)):
         if path is not None:
             start = time.monotonic()
             yield path
@@ -233,6 +234,16 @@ def _follow(
         elif give_up():
             return
         deadline = time.monotonic() + patience
+
+
+def _through_outages(polls: Iterator[str | None]) -> Iterator[str | None]:
+    """A failure of the first look is raised, since it more likely means a wrong address."""
+    with contextlib.suppress(StopIteration):
+        path = next(polls)
+        while True:
+            yield path
+            with fs.waiting_out():
+                path = next(polls)
 
 
 def _first_sound(
@@ -297,4 +308,5 @@ def _open_single(path: Location) -> CheckpointReader | None:
             raise
     if fs.exists(path):
         return None
-    return _held.get(path) or (None if fs.exists(path.parent) else _held.get(path.parent))
+    around = _held.get(path.parent)
+    return _held.get(path) or (around if around and not fs.exists(path.parent) else None)

@@ -80,10 +80,17 @@ def names_in(directory: Location) -> list[str]:
         raise CheckpointError(f"The folder {directory} could not be read: {error}") from error
 
 
+def check_bucket(directory: Location) -> None:
+    try:
+        fs.check_bucket(directory)
+    except OSError as error:
+        raise unreachable(directory, error) from None
+
+
 def unreachable(directory: Location, error: OSError) -> CheckpointError:
     advice = "Check the address, the endpoint and the credentials."
     if isinstance(error, FileNotFoundError):
         advice = "Make the bucket first, or correct its name."
     elif isinstance(error, PermissionError):
-        advice = "A run needs the permissions to list, read, write and delete there."
+        advice = f"A run needs the permissions to list, read, write and delete {directory}*."
     return CheckpointError(f"{directory} cannot be used. {error} {advice}")

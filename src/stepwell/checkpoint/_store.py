@@ -111,7 +111,7 @@ class Store:
         """The newest checkpoint that verifies; None only if the folder never held one."""
         self._require_open()
         self._writers.on_all("finish its save", self._finish)
-        with fs.guarded(self._claim), fs.patiently(fs.logging_patience(self._writers.longest_wait)):
+        with fs.guarded(self._claim), fs.waiting_out(self._writers.longest_wait):
             while found := self._writers.on_chief("find the newest checkpoint", self._newest):
                 if saved := self._load(found[0], self.directory / found[1]):
                     return saved
@@ -202,6 +202,7 @@ class Store:
     def check_folder(self) -> None:
         """Refuse a folder that cannot be this run's. It changes nothing, and needs no `open`."""
         directory = self.directory
+        _run.check_bucket(directory)
         if _run.is_checkpoint(directory):
             raise CheckpointError(
                 f"{directory} is one checkpoint, not a run's folder. Give the folder above it to "
@@ -285,7 +286,8 @@ class Store:
                     save.path = commit(manifest)
                 try:
                     if not self._rank:
-                        self._format.prune(self.directory, self._retention, save.path)
+                        with fs.not_waiting():
+                            self._format.prune(self.directory, self._retention, save.path)
                 except (OSError, CheckpointError) as error:
                     # Such as a reader's open files on NFS or Windows, or an outage.
                     if isinstance(error, fs.ClaimLostError):

@@ -18,13 +18,21 @@ from stepwell._messages import listed
 from stepwell.errors import StepwellError
 
 
-class _Absolute(click.Path):
-    """A job runs in its own folder, so a path is fixed where it was typed."""
-
+class _Local(click.Path):
     def convert(self, value: Any, param: Any, ctx: Any) -> Any:
         if _urls.is_url(value):
             self.fail(f"{_urls.redacted(value)} is a URL, and this must be a local path.")
-        return super().convert(Path(os.path.expanduser(value)).absolute(), param, ctx)
+        return super().convert(self._spelt(value), param, ctx)
+
+    def _spelt(self, value: Any) -> Any:
+        return value
+
+
+class _Absolute(_Local):
+    """A job runs in its own folder, so a path is fixed where it was typed."""
+
+    def _spelt(self, value: Any) -> Any:
+        return Path(os.path.expanduser(value)).absolute()
 
 
 class _Run(_Absolute):
@@ -44,7 +52,7 @@ PATH = _Absolute(path_type=Path)
 FOLDER = _Absolute(file_okay=False, path_type=Path)
 FILE = _Absolute(dir_okay=False, path_type=Path)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
-job_argument = click.argument("job", required=False, type=click.Path(path_type=Path))
+job_argument = click.argument("job", required=False, type=_Local(path_type=Path))
 dir_option = click.option(
     "--dir",
     "directory",

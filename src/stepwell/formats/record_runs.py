@@ -67,7 +67,7 @@ def read_runs(
     scan: Scanner = scan_in_python,
 ) -> Generator[Run | RecordError, None, None]:
     """Damage is yielded, once for each stretch, so that the caller can raise it or go on."""
-    with fs.patiently(fs.logging_patience()):  # it was found when the reading began
+    with fs.waiting_out():  # it was found when the reading began
         file = fs.open_stream(path)
     with file:
         kind = compression.detect(file)

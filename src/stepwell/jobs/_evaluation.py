@@ -55,7 +55,8 @@ def evaluations(
         preferred, run = bool(checked.evaluation.settings.averaged), None
         for path in itertools.chain([first], checkpoints):
             # Read first: a live run may prune it while the model and the data are being built.
-            weights = read_weights(path, averaged=averaged, prefer_averaged=preferred)
+            with fs.waiting_out():
+                weights = read_weights(path, averaged=averaged, prefer_averaged=preferred)
             run = run or Run(checked)
             yield Evaluated(weights.step, _metrics(run, weights), weights.path, weights.averaged)
 
@@ -67,7 +68,8 @@ def followed(source: Source, timeout: float) -> Iterator[str]:
     def give_up() -> bool:
         # One more look after the result has appeared, as the last checkpoint is just before it.
         nonlocal was_finished
-        seen, was_finished = was_finished, is_finished(source)
+        with fs.waiting_out():
+            seen, was_finished = was_finished, is_finished(source)
         return seen if was_finished else time.monotonic() >= deadline
 
     for path in checkpoints_iterator(source.path, timeout=_LOOK_SECONDS, timeout_fn=give_up):

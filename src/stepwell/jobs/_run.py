@@ -216,7 +216,7 @@ class Run:
         result = Result(session.step, metrics)
         if result_file is not None and session.finished:
             text = json.dumps(result._asdict()) + "\n"
-            with fs.patiently(fs.logging_patience()):
+            with fs.waiting_out():
                 fs.replace_file(result_file, text.encode())
         return result
 

@@ -55,6 +55,9 @@ class Recovery:
     def save(self, *, in_loop: bool) -> None:
         """Copy the state, and write it in the background. `in_loop` is False after the loop."""
 
+    def insist(self) -> None:
+        """No later save can take the place of the last, so `wait` must wait out an outage."""
+
     def poll(self) -> None:
         """Collect the last save's outcome, if it has one by now."""
 
@@ -91,6 +94,7 @@ class CheckpointManager(Recovery):
         self.store, self._run_state, self._loop_state = store, run_state, loop_state
         self._before_save, self._after_save = before_save, after_save
         self._restored_settings: object = None
+        self._insists = False
 
     def open(self) -> None:
         self.store.open()
@@ -140,13 +144,16 @@ class CheckpointManager(Recovery):
         provisional = sorted(metrics.keys() & logged.provisional.keys())
         self.store.save(step, state, metrics, provisional=provisional, background=True)
         self.saved_step, self.saved_finish = step, self._loop_state.state.finish_reason
-        self.saving = True
+        self.saving, self._insists = True, False
+
+    def insist(self) -> None:
+        self._insists = True
 
     def poll(self) -> None:
         self._collect_or_go_on(self.store.poll)
 
     def wait(self) -> None:
-        self._collect_or_go_on(self.store.settle)
+        self._collect_or_go_on(self.store.wait if self._insists else self.store.settle)
 
     def wait_unless_delayed(self) -> None:
         self._collect_or_go_on(self.store.wait_unless_delayed)

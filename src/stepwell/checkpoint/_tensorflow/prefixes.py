@@ -92,11 +92,18 @@ def named_by(path: str) -> str | None:
         if index_files(whole):
             return whole
         folder, base = os.path.split(prefix)
-        for name in names_in(folder) if fs.is_dir(folder or ".") else []:
+        for name in names_in(folder) if _can_look_in(folder or ".") else []:
             is_shard = name != base and stem(name) == base
             if is_shard and is_v1(shard := os.path.join(folder, name)):
                 return _with_any_shard(shard)
     return None
+
+
+def _can_look_in(folder: str) -> bool:
+    try:
+        return fs.is_dir(folder)
+    except PermissionError:  # a store may grant a run its own prefix alone
+        return False
 
 
 def of_saved_model(folder: str) -> str | None:

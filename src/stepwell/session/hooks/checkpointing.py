@@ -123,6 +123,8 @@ class Checkpointer(PeriodicHook):
         is_best = self._best is not None and self._best.update(session)
         if is_best or context.save_requested or context.is_due(timer):
             self.fire(session)
+            if is_best:
+                checkpoints.insist()
             timer.restart(session.step)
         elif self._first_step:  # which has made the optimizers' slots
             checkpoints.reserve()

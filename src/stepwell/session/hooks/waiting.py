@@ -50,15 +50,17 @@ class WaitForStep(Hook):
         if self._source == session.directory:
             raise ValueError(f"WaitForStep needs another run's folder, not its own: {self._source}")
         start = time.monotonic()
-        if self._reached() < self._step:
+        if (reached := self._reached()) < self._step:
             log_line(f"Waiting for {self._source} to reach step {self._step}.")
-        while (reached := self._reached()) < self._step:
+        while reached < self._step:
             if self._timeout is not None and time.monotonic() - start >= self._timeout:
                 found = "has no checkpoint" if reached < 0 else f"is at step {reached}"
                 raise TimeoutError(
                     f"Waited {self._timeout:g} s for step {self._step}, but {self._source} {found}"
                 )
             time.sleep(_POLL_SECONDS)
+            with fs.waiting_out(self._timeout):
+                reached = self._reached()
 
     def _reached(self) -> int:
         if callable(self._source):

@@ -19,6 +19,7 @@ def locked(folder: str) -> Iterator[fs.Claim]:
     """Keep a second writer out. Readers take no lock, so that evaluation can run alongside."""
     directory = fs.location("checkpoint_dir", folder)
     try:
+        fs.check_bucket(directory)
         if fs.exists(directory) and not fs.is_dir(directory):
             raise CheckpointError(f"{folder} is a file, but a run needs a folder.")
         claim = fs.of(directory).claim(directory)
@@ -44,7 +45,7 @@ def locked(folder: str) -> Iterator[fs.Claim]:
 @contextlib.contextmanager
 def saving_under(claim: fs.Claim | None) -> Iterator[None]:
     """In this block a save stops if the folder has gone to another run, and waits out an outage."""
-    with fs.guarded(claim), fs.patiently(fs.logging_patience()):
+    with fs.guarded(claim), fs.waiting_out():
         if claim is not None:
             claim.check()  # before even a temporary file is made, or one of the other run's removed
         yield
