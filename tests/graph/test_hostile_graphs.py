@@ -6,6 +6,7 @@ import types
 import psutil
 import pytest
 
+from stepwell._filesystem import read_bytes
 from stepwell.errors import GraphError
 from stepwell.graph._ops.table import table
 from tests.fuzz import graphs as fuzz
@@ -102,3 +103,10 @@ def test_a_long_chain_needs_no_recursion():
 def test_fuzzers_first_seeds(tmp_path):
     fuzzer = fuzz.Fuzzer(tmp_path)
     assert {fuzzer.runs(seed) for seed in range(60)} == {True, False}
+
+
+def test_the_fuzzer_notices_a_file_that_is_read_outside(tmp_path):
+    (path := tmp_path / fuzz.OUTSIDE).touch()
+    before = len(fuzz.opened_outside())
+    read_bytes(str(path))
+    assert fuzz.opened_outside()[before:] == [str(path)]
