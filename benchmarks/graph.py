@@ -1,15 +1,27 @@
+"""Imported graphs against the same models in torch, and an Estimator against TensorFlow's own.
+
+The Estimator needs STEPWELL_TF1_PYTHON, a Python with TensorFlow 1.15.
+"""
+
+import contextlib
+import math
+import os
+import subprocess
+import tempfile
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from subprocess import PIPE
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 import stepwell as sw
-from benchmarks.harness import Table, duration, interleave, ratio
+from benchmarks.harness import Table, duration, interleave, ratio_and_range
 
 GRAPHS = Path(__file__).with_name("graphs")  # record_graphs.py writes them
+TURN = 50  # steps of an Estimator
 
 
 def cnn() -> nn.Module:
@@ -82,7 +94,7 @@ def contenders(name: str) -> dict[str, Callable[[], None]]:
     return found
 
 
-def main(only: str) -> None:
+def layers(only: str) -> None:
     table = Table(
         "One training step (forward, backward, and the same Adam) of a graph imported from "
         "TensorFlow, and how many times as long it takes as the model written in torch. The CNN's "
@@ -94,4 +106,69 @@ def main(only: str) -> None:
             times = interleave(contenders(name), rounds=21, seconds=0.2)
             peer = min(times.keys() - {"imported"}, key=lambda each: sum(times[each]))
             cells = duration(times["imported"]), duration(times[peer])
-            table.row(name, *cells, ratio(times, "imported", peer))
+            table.row(name, *cells, ratio_and_range(times, "imported", peer))
+
+
+@contextlib.contextmanager
+def in_tensorflow(python: str, batch_size: int) -> Iterator[tuple[str, Callable[[], float]]]:
+    """An Estimator's folder, and what makes a turn of steps and returns the last loss."""
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as log:
+        script, threads = Path(__file__).with_name("estimator_op.py"), torch.get_num_threads()
+        command = [python, str(script), folder, str(batch_size), str(threads)]
+        with subprocess.Popen(command, stdin=PIPE, stdout=PIPE, stderr=log, text=True) as child:
+
+            def turn() -> float:
+                assert child.stdin and child.stdout  # noqa: PT018
+                print(TURN, file=child.stdin, flush=True)
+                if not (answer := child.stdout.readline()):
+                    log.seek(0)
+                    raise RuntimeError(f"TensorFlow failed:\n{log.read()}")
+                return float(answer)
+
+            yield folder, turn
+
+
+@contextlib.contextmanager
+def in_stepwell(folder: str, batch_size: int) -> Iterator[Callable[[], float]]:
+    run = sw.graph.import_run(folder)
+    model = run.module(run.features, run.losses)
+    data = sw.data.TFRecordDataset(
+        Path(folder, "records"), batch_size=batch_size, features=run.features
+    )
+    with sw.Session(model=model, optimizer=run.optimizers(), data=data, progress=False) as session:
+        batches = iter(session)
+
+        def turn() -> float:
+            for _ in range(TURN):
+                session.minimize(loss := model(**next(batches)))
+            return float(loss.item())
+
+        yield turn
+
+
+def estimator(python: str) -> None:
+    table = Table(
+        "One step of a combined Estimator from its records: imported and in a `Session`, and under "
+        "TensorFlow 1.15's `Estimator.train`. Neither writes summaries or checkpoints.",
+        {"Batch": 5, "imported": 9, "TensorFlow": 9, "TensorFlow / imported": 0},
+    )
+    for batch_size in (128, 1024):
+        with in_tensorflow(python, batch_size) as (folder, theirs):
+            wanted = theirs()
+            with in_stepwell(folder, batch_size) as ours:
+                if not math.isclose(loss := ours(), wanted, rel_tol=1e-2):
+                    raise RuntimeError(f"The loss is {loss}, where TensorFlow's is {wanted}")
+                turns = interleave({"imported": ours, "TensorFlow": theirs})
+        times = {name: [each / TURN for each in turns[name]] for name in turns}
+        speed = ratio_and_range(times, "TensorFlow", "imported")
+        table.row(str(batch_size), *map(duration, times.values()), speed)
+
+
+def main(only: str) -> None:
+    if any(only in name for name in MODELS):
+        layers(only)
+    if only in "Estimator":
+        if python := os.environ.get("STEPWELL_TF1_PYTHON"):
+            estimator(python)
+        else:
+            print("\nLeft out the Estimator, which needs STEPWELL_TF1_PYTHON.")
