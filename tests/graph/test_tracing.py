@@ -123,6 +123,15 @@ def test_sizes_stay_free_through_arithmetic():
     assert torch.equal(exported(torch.ones(5, 4)), torch.full((10, 2), 1 / 20))
 
 
+def test_a_dilated_convolutions_blocks_keep_the_batch_free():
+    given = constant("block", 2, [1], "int"), constant("margins", 1, [1, 2], "int")
+    there = node("blocks", "SpaceToBatchND", "x", "block", "margins")
+    back = node("y", "BatchToSpaceND", "blocks", "block", "margins")
+    model = run_of(placeholder("x"), *given, there, back).module("x", "y")
+    exported = torch.export.export(model, (torch.ones(3, 4, 2),), dynamic_shapes=(FREE,)).module()
+    assert torch.equal(exported(x := torch.randn(5, 4, 2)), x)
+
+
 def test_strings_are_refused_by_export():
     model, _ = signature("current/tables")
     with pytest.raises(GraphError, match="strings or tables cannot be traced"):

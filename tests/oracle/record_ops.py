@@ -18,6 +18,8 @@ from tensorflow.python.framework import op_def_library, op_def_registry, test_ut
 from tests.oracle import ANSWERS, op_cases
 
 RELEASE = int(tf.__version__[0])
+if RELEASE == 1:
+    importlib.import_module("tensorflow.contrib.layers")  # which registers its ops
 AS_WRITTEN = tf.ConfigProto()
 AS_WRITTEN.graph_options.optimizer_options.opt_level = tf.OptimizerOptions.L0
 AS_WRITTEN.graph_options.rewrite_options.disable_meta_optimizer = True

@@ -32,6 +32,9 @@ def cases():
             yield case(
                 "SparseCross", *given, hashed_output=True, num_buckets=count, hash_key=key, **types
             )
+            hashed = dict(types, hashed_output=True, num_buckets=count)
+            yield case("SparseFeatureCross", *given, **hashed)
+            yield case("SparseFeatureCrossV2", *given, hash_key=key, **hashed)
         types = dict(out_type="string", internal_type=inner)
         yield case("SparseCross", *given, hashed_output=False, num_buckets=0, hash_key=0, **types)
         yield case("SparseCrossV2", *given, texts("é"), release=2)

@@ -110,7 +110,7 @@ def crossed_buckets(
     # Rows that some feature leaves empty start with nothing, so no step outgrows the result.
     crosses = np.full(counts.sum(), key % 2**64, np.uint64)
     for values, lengths in features:  # integers are taken as they are
-        words = _hashes(values) if isinstance(values, list) else values.view(np.uint64)
+        words = hashes(values) if isinstance(values, list) else values.view(np.uint64)
         extended = np.empty((counts * lengths).sum(), np.uint64)
         loops.extend_cross(crosses, counts, words, lengths, extended)
         crosses, counts = extended, counts * lengths
@@ -126,10 +126,10 @@ def count_crosses(lengths: Sequence[Ints]) -> Ints:
 
 
 def buckets(values: Values, count: int, key: NDArray[np.uint64] | None = None) -> Ints:
-    return (_hashes(values, key) % np.uint64(count)).view(np.int64)
+    return (hashes(values, key) % np.uint64(count)).view(np.int64)
 
 
-def _hashes(values: Values, key: NDArray[np.uint64] | None = None) -> NDArray[np.uint64]:
+def hashes(values: Values, key: NDArray[np.uint64] | None = None) -> NDArray[np.uint64]:
     from stepwell.data._features import loops
 
     if isinstance(values, list):
@@ -140,12 +140,12 @@ def _hashes(values: Values, key: NDArray[np.uint64] | None = None) -> NDArray[np
         data = np.empty(len(values) * _LONGEST_DECIMAL, np.uint8)
         loops.write_decimals(values, data, ends)
         data.flags.writeable = False  # like the strings, so that one compilation serves both
-    hashes = np.empty(len(values), np.uint64)
+    found = np.empty(len(values), np.uint64)
     if key is None:
-        loops.farm_hashes(data, ends, hashes)
+        loops.farm_hashes(data, ends, found)
     else:
-        loops.sip_hashes(data, ends, key, hashes)
-    return hashes
+        loops.sip_hashes(data, ends, key, found)
+    return found
 
 
 def _key(salt: int | Sequence[int]) -> NDArray[np.uint64]:

@@ -6,10 +6,12 @@ import math
 from collections.abc import Sequence
 from typing import Literal
 
+import torch
 from torch import Tensor
 
 from stepwell.graph._nodes import Node
 from stepwell.graph._ops import windows
+from stepwell.graph._ops._checks import is_traced
 from stepwell.graph._ops.table import op
 from stepwell.graph._ops.windows import Padding, from_torch, spatial, to_torch
 
@@ -28,11 +30,14 @@ def _to_batch(x: Tensor, block: Sequence[int], paddings: Tensor) -> Tensor:
     x, count = windows.pad(x, _widths(paddings, x, 1)), len(block)
     for axis in range(count, 0, -1):
         x = x.unflatten(axis, (x.shape[axis] // block[axis - 1], block[axis - 1]))
-    return x.movedim(tuple(range(2, 2 * count + 1, 2)), tuple(range(count))).flatten(0, count)
+    x = x.movedim(tuple(range(2, 2 * count + 1, 2)), tuple(range(count)))
+    if is_traced(x) and count:  # torch cannot flatten into an axis whose size is free
+        return torch.cat(x.flatten(0, count - 1).unbind())
+    return x.flatten(0, count)
 
 
 def _from_batch(x: Tensor, block: Sequence[int], crops: Tensor) -> Tensor:
-    x, count = x.unflatten(0, (*block, len(x) // math.prod(block))), len(block)
+    x, count = x.unflatten(0, (*block, x.shape[0] // math.prod(block))), len(block)
     x = x.movedim(tuple(range(count)), tuple(range(2, 2 * count + 1, 2)))
     for axis in range(1, count + 1):
         x = x.flatten(axis, axis + 1)

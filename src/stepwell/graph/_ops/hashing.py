@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stepwell.data._features.hashing import buckets, count_crosses, crossed_buckets
+from stepwell.data._features.hashing import buckets, count_crosses, crossed_buckets, hashes
 from stepwell.graph._ops._arrays import (
     Ints,
     Strings,
@@ -24,6 +24,7 @@ from stepwell.graph._ops.table import op
 
 _Feature = tuple[Any, Ints]  # the values, and how many of them each row has
 _MURMUR, _MURMUR_SEED, _WORD = 0xC6A4A7935BD1E995, 0xDECAFCAFFE, 2**64
+_GOLDEN_RATIO = 0x9E3779B97F4A7800 - _WORD
 
 
 def _count(num_buckets: int) -> int:
@@ -64,15 +65,18 @@ def _murmur(text: bytes) -> int:
     return state ^ state >> 47
 
 
-@op("SparseCross")
+@op("SparseCross", "SparseFeatureCross", "SparseFeatureCrossV2")
 def cross(
-    *inputs: Value, N: int, hashed_output: bool, num_buckets: int, hash_key: int
+    *inputs: Value, N: int, hashed_output: bool, num_buckets: int, hash_key: int | None = None
 ) -> tuple[Tensor, Value, Tensor]:
     """Each combination of one value from every feature of a row, hashed or as text."""
     features = _features(inputs, N)
     if not hashed_output:
         return _joined(features, b"_X_")
-    ids, counts = crossed_buckets(features, max(num_buckets, 0), hash_key)
+    if hash_key is None:
+        ids, counts = _first_crosses(features, max(num_buckets, 0))
+    else:
+        ids, counts = crossed_buckets(features, max(num_buckets, 0), hash_key)
     indices, shape = sparse_layout(counts)
     return indices, torch.from_numpy(ids), shape
 
@@ -99,6 +103,20 @@ def _features(inputs: Sequence[Value], sparse: int) -> list[_Feature]:
         (items_of(values) if values.dtype.hasobject else values.astype(np.int64).ravel(), counts)
         for values, counts in found
     ]
+
+
+def _first_crosses(features: list[_Feature], count: int) -> tuple[Ints, Ints]:
+    """As `crossed_buckets`, with the weaker mixing that is the default of tf.contrib's columns."""
+    counts = count_crosses([lengths for _, lengths in features])
+    rows = np.arange(len(counts)).repeat(counts)
+    place, rest = sparse_layout(counts)[0].numpy()[:, 1], counts[rows]  # of a cross in its row
+    crosses = np.full(len(rows), _MURMUR_SEED, np.int64)
+    for values, lengths in features:
+        words = hashes(values).view(np.int64) if isinstance(values, list) else values
+        rest = rest // lengths[rows]
+        words = words[(lengths.cumsum() - lengths)[rows] + place // rest % lengths[rows]]
+        crosses ^= words + _GOLDEN_RATIO + (crosses << 10) + (crosses >> 4)
+    return (crosses.view(np.uint64) % np.uint64(count or 2**63 - 1)).view(np.int64), counts
 
 
 def _joined(features: list[_Feature], separator: bytes) -> tuple[Tensor, Value, Tensor]:

@@ -105,7 +105,9 @@ def max_pool_with_argmax(
     y, pixel = (from_torch(pool.trim(each)) for each in found)
     index = pixel * x.shape[1] + torch.arange(x.shape[1], device=x.device)
     if include_batch_in_index:
-        index += torch.arange(len(x), device=x.device).view(-1, 1, 1, 1) * math.prod(x.shape[1:])
+        index += torch.arange(x.shape[0], device=x.device).view(-1, 1, 1, 1) * math.prod(
+            x.shape[1:]
+        )
     return y, index.to(Targmax)
 
 

@@ -112,7 +112,7 @@ def _summary(array: NDArray[Any], most: int, depth: int) -> str:
     if not array.ndim:
         if isinstance(item := array.item(), bytes):
             text = item.decode(errors="surrogateescape").translate(_ESCAPES)
-            return f'"{text}"' if depth else item.decode(errors="surrogateescape")
+            return f'"{text}"'
         if not isinstance(item, float):
             return str(int(item))
         short = f"{item:.{np.finfo(array.dtype).precision}g}"
