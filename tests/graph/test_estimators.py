@@ -7,12 +7,16 @@ import shutil
 
 import pytest
 import torch
+from torch import Tensor
 
 import stepwell as sw
 from stepwell.errors import GraphError
 from stepwell.formats.protos.graph import MetaGraphDef
+from stepwell.formats.protos.tensor import DataType
+from stepwell.graph import _shortcuts
 from stepwell.graph._run import imported_graph
 from tests.graph.recorded_models import ESTIMATORS, answer, assert_close, estimator
+from tests.helpers import assert_same_bits
 
 BATCH, BEFORE, AFTER = 8, 10, 30
 
@@ -113,6 +117,30 @@ def test_a_wrong_feature_is_named(combined, change, error, message):
         model(**batch | change)
 
 
+def test_the_batch_size_is_free_unless_the_graph_has_it_built_in(combined):
+    _, model, batch, _ = combined
+    with pytest.raises(ValueError, match=r"has 3 examples.* batch_size=8 and drop_last=True"):
+        model(**{name: each.tolist()[:3] for name, each in batch.items()})
+    run = sw.graph.import_run(folder := estimator("1/linear"))
+    model = run.module(run.features, run.losses)
+    halves = iter(sw.data.TFRecordDataset(folder / "records", batch_size=4, features=run.features))
+    total = model(**next(halves)) + model(**next(halves))
+    torch.testing.assert_close(total, answer(folder)["losses"][0])
+
+
+def test_the_shortcuts_round_a_lookup_change_no_bit(combined, monkeypatch):
+    run, short, batch, _ = combined
+    monkeypatch.setattr(_shortcuts, "_SHORTCUTS", [])
+    long = run.module(run.features, run.losses)
+    losses = [each(**batch) for each in (short, long)]
+    found, wanted = (torch.autograd.grad(each, list(short.parameters())) for each in losses)
+    assert_same_bits(
+        [losses[0], *map(Tensor.to_dense, found)], [losses[1], *map(Tensor.to_dense, wanted)]
+    )
+    fewer, more = (len(next(iter(each._programs.values()))._functions) for each in (short, long))
+    assert fewer < more - 100
+
+
 def test_a_prediction_needs_no_label_and_a_loss_does(combined):
     run, _, batch, _ = combined
     given = {name: value for name, value in batch.items() if name != "clicked"}
@@ -145,6 +173,16 @@ def test_a_pipeline_that_is_cut_by_hand_lists_every_tensor(tmp_path):
     cuts = re.findall(r"'(.*?)'", str(caught.value))
     assert len(cuts) > 20
     assert run.module(cuts, run.losses).inputs == tuple(cuts)
+
+
+def test_a_default_of_the_wrong_type_is_a_graph_error(tmp_path):
+    def retype(node):
+        if node.op == "ParseExample":
+            types = node.attr["Tdense"].list.type
+            types[:] = [DataType.Value("DT_INT64")] * len(types)
+
+    with pytest.raises(GraphError, match="feature 'age' is damaged"):
+        sw.graph.import_run(edited("1/parsed_late", tmp_path, retype)).features  # noqa: B018
 
 
 def test_the_error_for_an_iterator_offers_the_features(combined):

@@ -24,6 +24,7 @@ from stepwell.graph._ops.table import Op, bind
 from stepwell.graph._order import ExecutionOrder, WhileLoop
 from stepwell.graph._ports import ONLY_PORT
 from stepwell.graph._roles import ENTERS, READS, SWITCHES, TABLES, VARIABLES
+from stepwell.graph._shortcuts import shortened
 from stepwell.graph._source import Guard, Statement, listed, test
 from stepwell.graph._subgraph import ALIASES, EXITS, MERGES, NEXTS, Subgraph
 
@@ -48,6 +49,7 @@ class Compiler:
     def __init__(
         self, subgraph: Subgraph, outputs: Sequence[Ref], plan: Callable[[bytes], Any]
     ) -> None:
+        subgraph, self._shortcuts = shortened(subgraph, outputs)
         self._subgraph, self._roles, self._plan = subgraph, subgraph.roles, plan
         self._numbers = itertools.count()
         self._budget = Budget()
@@ -126,6 +128,8 @@ class Compiler:
             self._switch(node, inputs, guard)
         elif self._replaces_gradient(node):
             self._call(node, Op(copying(node, self._plan), random=True), names, guard)
+        elif node.name in self._shortcuts:
+            self._call(node, Op(self._shortcuts[node.name], random=False), names, guard)
         elif node.op in ALIASES:
             self._give(node, dict(enumerate(names)), guard)
         elif node.op in READS:

@@ -16,7 +16,7 @@ from stepwell.errors import GraphError
 from stepwell.graph._devices import CPU
 from stepwell.graph._inputs import Input, prepared
 from stepwell.graph._module import GraphModule
-from stepwell.graph._nodes import Ref
+from stepwell.graph._nodes import Node, Ref
 from stepwell.graph._ops._arrays import Value, as_array, as_value, items_of
 from stepwell.graph._ops.parsing import Feature, Rows
 from stepwell.graph._pipeline import Parsed, Pipeline, Stacked
@@ -24,18 +24,26 @@ from stepwell.graph._program import Program
 from stepwell.graph._subgraph import Subgraph
 from stepwell.graph._variables import Variables
 
+_MOST_AXES = 8
+
 
 def specs_of(pipeline: Pipeline) -> dict[str, Spec]:
     """How a dataset should read each feature. A default is the module's to fill in."""
     specs: dict[str, Spec] = {}
     for feature, _, _ in sorted(pipeline.parsed, key=lambda each: each.feature.key):
-        shape: Any = feature.shape if feature.layout == "dense" else [None]
-        if feature.key in specs or not all(shape):
-            specs[feature.key] = VarLen(feature.dtype)
-        else:
-            default = [] if feature.default is None else items_of(feature.default)
-            specs[feature.key] = FixedLen(feature.dtype, shape, default=default or None)
+        try:
+            specs[feature.key] = VarLen(feature.dtype) if feature.key in specs else _spec(feature)
+        except (TypeError, ValueError) as error:
+            raise GraphError(f"The graph's feature {feature.key!r} is damaged: {error}") from error
     return specs
+
+
+def _spec(feature: Feature) -> Spec:
+    shape: Any = feature.shape
+    if feature.layout != "dense" or not all(shape):
+        return VarLen(feature.dtype)
+    default = [] if feature.default is None else items_of(feature.default)
+    return FixedLen(feature.dtype, shape, default=default or None)
 
 
 class FeatureModule(GraphModule):
@@ -70,6 +78,9 @@ class FeatureModule(GraphModule):
         super().__init__(roles, variables, {str(ref): ref for ref in fed}, outputs, fixed)
         self._tensors, self._parsed = tensors, parsed
         self._stacker = _Stacker(pipeline, by_example, stacked, fixed) if stacked else None
+        nodes = self._part(True, fed)[0].nodes.values()
+        size = pipeline.batch_size
+        self._batch_size = size if size and any(_may_hold(node, size) for node in nodes) else None
         self._features = {each.feature.key: each.feature for each in parsed + by_example}
         self._take(names, [n for n in names if n not in self._features and self._may_lack(n)])
 
@@ -79,9 +90,15 @@ class FeatureModule(GraphModule):
     def _feed(self, values: Sequence[Any]) -> dict[Ref, Any]:
         named = dict(zip(self.inputs, values, strict=True))
         rows = {key: _rows(named[key], feature) for key, feature in self._features.items()}
-        if len({len(each.counts) for each in rows.values()}) > 1:
+        if len(found := {len(each.counts) for each in rows.values()}) > 1:
             sizes = {key: len(each.counts) for key, each in rows.items()}
             raise ValueError(f"The features must have equally many examples, got {sizes}")
+        if self._batch_size and found - {self._batch_size}:
+            raise ValueError(
+                f"This batch has {found.pop()} examples, but the graph was built for exactly "
+                f"{self._batch_size}, as its pipeline dropped the remainder. Read the records "
+                f"with batch_size={self._batch_size} and drop_last=True."
+            )
         given = {ref: named[name] for name, ref in self._tensors.items() if named[name] is not None}
         fed = self._prepared(given)
         made = {
@@ -152,6 +169,14 @@ def _read(pipeline: Pipeline, wanted: list[Ref], cuts: Collection[Ref]) -> set[R
     """The tensors that computing these reads, short of the cuts."""
     nodes = Subgraph(pipeline.roles, wanted, cuts).nodes.values()
     return {*wanted, *(ref for node in nodes for ref in node.inputs)}
+
+
+def _may_hold(node: Node, batch_size: int) -> bool:
+    """TensorFlow makes constants of the sizes that it knows, such as a mean loss's divisor."""
+    if node.op != "Const" or not isinstance(value := node.get("value"), Tensor):
+        return False
+    numbers = items_of(value) if value.numel() <= _MOST_AXES and not value.is_complex() else []
+    return any(each > 0 and each % batch_size == 0 for each in [*value.shape[:1], *numbers])
 
 
 def _rows(value: Any, feature: Feature) -> Rows:

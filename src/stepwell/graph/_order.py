@@ -30,7 +30,7 @@ class WhileLoop:
 class ExecutionOrder:
     def __init__(self, subgraph: Subgraph) -> None:
         self._graph = graph = subgraph.roles.graph
-        self._writes = subgraph.roles.targets
+        self._nodes, self._writes = subgraph.nodes, subgraph.roles.targets
         self._places = {name: place for place, name in enumerate(graph.nodes)}
         self._sources = {
             name: {
@@ -83,7 +83,7 @@ class ExecutionOrder:
         }
         loops = set(leaders.values())
         return [
-            (self._loop(members[n], depth + 1) if n in loops else self._graph[n], members[n])
+            (self._loop(members[n], depth + 1) if n in loops else self._nodes[n], members[n])
             for n in _sorted(sources, self._rank)
         ]
 

@@ -61,6 +61,7 @@ class Pipeline(NamedTuple):
     moved: dict[Ref, Ref]  # where the iterator's outputs now are
     parsed: list[Parsed]
     stacked: list[Stacked]
+    batch_size: int | None  # if all its batches have the same, as under `drop_remainder`
 
 
 def pipeline_of(roles: Roles, evaluate: Callable[[Roles, Ref], Any]) -> Pipeline:
@@ -103,7 +104,12 @@ class _Follower:
             Stacked(example, batch, tuple(evaluate(roles, ref) for ref in padding) or None)
             for example, batch, padding in self._stacked
         ]
-        return Pipeline(roles, moved, parsed, stacked)
+        return Pipeline(roles, moved, parsed, stacked, self._batch_size(moved))
+
+    def _batch_size(self, moved: dict[Ref, Ref]) -> int | None:
+        ends = {self._graph[ref] for ref in moved if self._graph[ref].op == "IteratorGetNext"}
+        sizes = {shape[0] for node in ends for shape in node.get("output_shapes", ()) if shape}
+        return sizes.pop() if len(sizes) == 1 else None
 
     def _replace_iterator(self) -> dict[Ref, Ref]:
         graph = self._graph

@@ -5,7 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from stepwell.graph._ops._checks import check_indices, extreme, is_readable
+from stepwell.graph._ops._arrays import as_array
+from stepwell.graph._ops._checks import check_indices, extreme, is_readable, is_traced
 from stepwell.graph._ops.table import op
 
 _REDUCTIONS = {"Sum": "sum", "Mean": "mean", "Prod": "prod", "Max": "amax", "Min": "amin"}
@@ -22,7 +23,8 @@ def _reduce(rows: Tensor, ids: Tensor, count: int, how: str, empty: float) -> Te
         found = rows.new_full(shape, 1 if how == "prod" else start)
         found = found.scatter_reduce(0, places, rows, how, include_self=False)
         return found.masked_fill(_sizes(ids, count).view(column) == 0, empty)
-    sums = rows.new_zeros(shape).index_add_(0, ids, rows)
+    # With int32 ids, torch adds the rows one call at a time.
+    sums = rows.new_zeros(shape).index_add_(0, ids.long(), rows)
     if how == "sum":
         return sums
     sizes = _sizes(ids, count).clamp_min(1).view(column).to(rows.dtype)
@@ -36,12 +38,16 @@ def _sizes(ids: Tensor, count: int) -> Tensor:
 
 
 def _reduce_sorted(rows: Tensor, ids: Tensor, count: Tensor | None, how: str) -> Tensor:
+    if is_traced(ids):
+        raise ValueError("its size depends on the data, and so cannot be traced")
     if ids.shape != rows.shape[:1]:
         raise ValueError(f"there are {ids.numel()} segment ids for the shape {list(rows.shape)}")
-    if (ids[1:] < ids[:-1]).any():
+    found = as_array(ids)
+    if (found[1:] < found[:-1]).any():
         raise ValueError("the segment ids are not in increasing order")
-    size = int(count) if count is not None else int(ids[-1]) + 1 if len(ids) else 0
-    check_indices(ids, size)
+    size = int(count) if count is not None else int(found[-1]) + 1 if len(found) else 0
+    if len(found) and not 0 <= found[0] <= found[-1] < size:
+        check_indices(ids, size)
     return _reduce(rows, ids, size, how, empty=int(how == "prod"))
 
 
@@ -54,7 +60,7 @@ def _sorted(name: str, how: str) -> None:
 def _sparse(name: str, how: str) -> None:
     @op(f"SparseSegment{name}", f"SparseSegment{name}WithNumSegments")
     def run(x: Tensor, indices: Tensor, ids: Tensor, count: Tensor | None = None) -> Tensor:
-        return _reduce_sorted(x.index_select(0, indices), ids, count, how)
+        return _reduce_sorted(x.index_select(0, indices.long()), ids, count, how)
 
 
 def _unsorted(name: str, how: str) -> None:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from stepwell.graph._ops._arrays import Ints
 from stepwell.graph._ops._checks import axis_of, check_indices, flat_indices, integers, is_readable
 from stepwell.graph._ops.indexing import gather_nd, put_rows, scatter_add, scatter_nd
 from stepwell.graph._ops.table import op
@@ -24,10 +25,13 @@ def to_dense(
 ) -> Tensor:
     sizes = integers(shape)
     positions = flat_indices(indices if indices.ndim == 2 else indices.reshape(-1, 1), sizes)
-    if validate_indices and is_readable(positions) and (positions[1:] <= positions[:-1]).any():
-        raise ValueError("the indices are repeated or out of order")
-    blank = default.expand(math.prod(sizes))
-    return put_rows(blank, positions, values.expand(len(positions))).view(sizes)
+    blank, values = default.expand(math.prod(sizes)), values.expand(len(positions))
+    if is_readable(positions):
+        if ((places := positions.numpy())[1:] > places[:-1]).all():
+            return blank.index_copy(0, positions, values).view(sizes)
+        if validate_indices:
+            raise ValueError("the indices are repeated or out of order")
+    return put_rows(blank, positions, values).view(sizes)
 
 
 @op("SparseTensorDenseAdd")
@@ -100,8 +104,10 @@ def reorder(indices: Tensor, values: Tensor, shape: Tensor) -> tuple[Tensor, Ten
 
 @op("SparseReshape")
 def reshape(indices: Tensor, shape: Tensor, new_shape: Tensor) -> tuple[Tensor, Tensor]:
-    old = shape.tolist()
-    new = torch.empty(old, dtype=torch.bool, device="meta").view(new_shape.tolist()).shape
+    old, new = shape.tolist(), new_shape.tolist()
+    if new == old or (len(old) == 2 and all(old) and new == [old[0], -1]):
+        return indices, shape  # as for nearly every feature column
+    new = torch.empty(old, dtype=torch.bool, device="meta").view(new).shape
     moved = torch.unravel_index(flat_indices(indices, old), new)
     return torch.stack(moved, 1), shape.new_tensor(new)
 
@@ -111,7 +117,10 @@ def fill_empty_rows(
     indices: Tensor, values: Tensor, shape: Tensor, default: Tensor
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Give empty rows the default. Also returns which were empty, and where each value went."""
-    height = int(shape[0])
+    height = shape.tolist()[0]
+    if is_readable(indices) and _has_every_row_in_order(indices.numpy()[:, 0], height):
+        places = torch.arange(len(indices), device=indices.device)
+        return indices, values, indices.new_zeros(height, dtype=torch.bool), places
     check_indices(indices[:, 0], height)
     empty = indices.new_ones(height, dtype=torch.bool).index_fill_(0, indices[:, 0], False)
     added = torch.nn.functional.pad(empty.nonzero(), (0, indices.shape[1] - 1))
@@ -119,6 +128,12 @@ def fill_empty_rows(
     order = every[:, 0].argsort(stable=True)
     filled = torch.cat([values, default.expand(len(added))])
     return every[order], filled[order], empty, order.argsort()[: len(indices)]
+
+
+def _has_every_row_in_order(rows: Ints, height: int) -> bool:
+    if not len(rows) or rows[0] != 0 or rows[-1] != height - 1:
+        return False
+    return not ((rows[1:] - rows[:-1]) >> 1).any()  # each step is 0 or 1
 
 
 @op("SparseAdd")

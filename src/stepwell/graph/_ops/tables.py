@@ -31,6 +31,8 @@ class LookupTable:
 def find(table: LookupTable, keys: Value, default: Value) -> Value:
     items, each = items_of(keys), table.values.shape[1:]
     rows = np.fromiter(map(table.rows.get, items, itertools.repeat(-1)), np.int64, len(items))
+    if rows.min(initial=0) >= 0:
+        return as_value(table.values[rows].reshape((*keys.shape, *each)))
     found = np.empty((*keys.shape, *each), table.values.dtype)
     found[...], known = as_array(default), rows >= 0
     found.reshape(len(items), *each)[known] = table.values[rows[known]]
