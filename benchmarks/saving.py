@@ -17,7 +17,7 @@ import fsspec
 import safetensors.torch
 import torch
 
-from benchmarks.harness import Table, Times, duration, ratio
+from benchmarks.harness import Table, Times, duration, ratio, ratio_and_range
 from benchmarks.shapes import MODELS
 from stepwell.checkpoint._store import Store
 
@@ -173,7 +173,8 @@ def _remote(state: object) -> None:
         {"What": max(map(len, times)), "Time": 9, "Ratio to the disk": 20},
     )
     for name in times:
-        table.row(name, duration(times[name]), ratio(times, name, "pause of a save to a disk"))
+        to_disk = ratio_and_range(times, name, "pause of a save to a disk")
+        table.row(name, duration(times[name]), to_disk)
 
 
 def main(only: str) -> None:
