@@ -1,10 +1,15 @@
-"""Bytes for each weight, and what the options that save them do to the time of a step."""
+"""Bytes for each weight, and what the options that save them do to the time of a step.
+
+`--only` takes "bytes", "step" or "iteration". The peers come from
+`pip install --no-deps bitsandbytes torchao`.
+"""
 
 import contextlib
 import copy
 import gc
-import importlib
+import importlib.util
 import multiprocessing
+import os
 import tempfile
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
@@ -15,7 +20,7 @@ import torch
 from torch import Tensor, nn
 
 import stepwell as sw
-from benchmarks.harness import Table, Times, duration, interleave
+from benchmarks.harness import Table, duration, interleave, ratio_and_range
 from benchmarks.shapes import MODELS, parameters
 from examples.gpt.model import GPT, loss
 
@@ -131,20 +136,13 @@ def _bytes(only: str) -> None:
             table.row(name, *(f"{each:.2f}" for each in found))
 
 
-def _ratio(times: Times, slower: str, faster: str) -> str:
-    if slower not in times:
-        return "-"
-    ratios = sorted(a / b for a, b in zip(times[slower], times[faster], strict=True))
-    quarter = len(ratios) // 4
-    return f"{ratios[len(ratios) // 2]:.2f} ({ratios[quarter]:.2f}-{ratios[-1 - quarter]:.2f})"
-
-
 def _steps(only: str) -> None:
     peers = ("bitsandbytes", "torchao")
+    os.environ["HF_HUB_OFFLINE"] = "1"  # or importing bitsandbytes may fetch a 4-bit kernel
     table = Table(
         "An AdamW step with 8-bit state: its time over that of torch's fused float32 step, with "
-        "the quartiles of the rounds.",
-        {"Model": 14, "torch": 9} | dict.fromkeys(("stepwell", "with 24-bit weights", *peers), 19),
+        "the range of the rounds.\nA peer that is not installed has a dash.",
+        {"Model": 14, "torch": 9} | dict.fromkeys(("stepwell", "with 24-bit weights", *peers), 21),
     )
     # torchao compiles for each shape, which takes minutes on a real model.
     models = {"28 matrices": 28 * [(1024, 1024)]} | {n: MODELS[n] for n in ("ResNet-50", "GPT-2")}
@@ -160,11 +158,15 @@ def _steps(only: str) -> None:
             "stepwell": sw.optim.AdamW(params, **EIGHT).step,
             "24": sw.optim.AdamW(halves, **LEAN).step,
         }
-        for peer in peers if len(set(shapes)) == 1 else ():
-            with contextlib.suppress(ImportError):
-                steps[peer] = importlib.import_module(f"{peer}.optim").AdamW8bit(params).step
-        times = interleave(steps, rounds=15)
-        ratios = (_ratio(times, each, "torch") for each in ("stepwell", "24", *peers))
+        times = interleave(steps, rounds=15, seconds=0.1)
+        ratios = [ratio_and_range(times, each, "torch") for each in ("stepwell", "24")]
+        for peer in peers:
+            if len(set(shapes)) > 1 or importlib.util.find_spec(peer) is None:
+                ratios.append("-")
+                continue
+            theirs = importlib.import_module(f"{peer}.optim").AdamW8bit(params).step
+            pair = interleave({"torch": steps["torch"], peer: theirs}, rounds=5)
+            ratios.append(ratio_and_range(pair, peer, "torch"))
         table.row(name, duration(times["torch"]), *ratios)
 
 
@@ -194,12 +196,14 @@ def _iterations(only: str) -> None:
                 optimizer.zero_grad()
 
             iterations[str(in_backward)] = iterate
-        times = interleave(iterations, rounds=21)
-        table.row(name, duration(times["False"]), _ratio(times, "True", "False"))
+        times = interleave(iterations, rounds=15, seconds=0.2)
+        table.row(name, duration(times["False"]), ratio_and_range(times, "True", "False"))
 
 
 def main(only: str) -> None:
-    if Path("/proc/self/clear_refs").exists():  # Linux's way to find a peak
-        _bytes(only)
-    _steps(only)
-    _iterations(only)
+    tables = {"bytes": _bytes, "step": _steps, "iteration": _iterations}
+    if not Path("/proc/self/clear_refs").exists():  # Linux's way to find a peak
+        del tables["bytes"]
+    part = only.partition(",")[0]
+    for table in [tables[part]] if part in tables else tables.values():
+        table(only)
