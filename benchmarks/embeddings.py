@@ -28,18 +28,22 @@ def draw(distribution: str) -> Tensor:
     return ranks * 2654435761 % ROWS  # scattered over the table, as hashing would
 
 
-def torch_step(make: Callable[..., torch.optim.Optimizer], ids: Tensor) -> Callable[[], None]:
+def torch_step(
+    make: Callable[..., torch.optim.Optimizer] | None, ids: Tensor
+) -> Callable[[], None]:
+    """Without `make`, only the look-up and the backward pass, which no optimizer can shorten."""
     tables = nn.ModuleList(
         nn.EmbeddingBag(ROWS, WIDTH, mode="sum", sparse=True) for _ in range(TABLES)
     )
-    optimizer, batches = make(tables.parameters()), itertools.cycle(ids)
+    update = make(tables.parameters()).step if make else lambda: None
+    batches = itertools.cycle(ids)
     upstream = torch.randn(BAGS, TABLES * WIDTH)
 
     def step() -> None:
         pooled = [table(bags) for table, bags in zip(tables, next(batches), strict=True)]
         torch.cat(pooled, 1).backward(upstream)
-        optimizer.step()
-        optimizer.zero_grad()
+        update()
+        tables.zero_grad()
 
     return step
 
@@ -63,18 +67,19 @@ def main(only: str) -> None:
     table = Table(
         f"{TABLES} tables of {ROWS:,} x {WIDTH}, with {TABLES * BAGS * IDS_IN_A_BAG:,} ids a step: "
         "stepwell's time, and how many times as fast it is.",
-        {"Adagrad": 12, "Ids": 7, "stepwell": 9, "FBGEMM": 20, "torch": 20},
+        {"Adagrad": 12, "Ids": 7, "stepwell": 9, "No update": 9, "FBGEMM": 20, "torch": 20},
     )
     for row_wise, distribution in itertools.product([True, False], ["uniform", "Zipf"]):
         label, ids = "row-wise" if row_wise else "element-wise", draw(distribution)
         if only not in f"{label} {distribution}":
             continue
         ours = functools.partial(sw.optim.Adagrad, row_wise=row_wise)
-        contenders = {"stepwell": torch_step(ours, ids)}
+        contenders = {"stepwell": torch_step(ours, ids), "no update": torch_step(None, ids)}
         if importlib.util.find_spec("fbgemm_gpu"):
             contenders["FBGEMM"] = fbgemm_step(ids, row_wise=row_wise)
         if not row_wise:
             contenders["torch"] = torch_step(torch.optim.Adagrad, ids)
         times = interleave(contenders)
         ratios = [ratio_and_range(times, peer, "stepwell") for peer in ("FBGEMM", "torch")]
-        table.row(label, distribution, duration(times["stepwell"]), *ratios)
+        durations = [duration(times[name]) for name in ("stepwell", "no update")]
+        table.row(label, distribution, *durations, *ratios)

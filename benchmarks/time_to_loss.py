@@ -82,12 +82,13 @@ class Contender(NamedTuple):
     steps: int
 
 
-BASELINE = "torch's AdamW"
+BASELINE, TORCH_MUON = PEERS = "torch's AdamW", "torch's Muon"
+# A schedule ends with its run, so Muon's is as long as it takes to end just below AdamW's loss.
 CONTENDERS = {
     BASELINE: Contender(torch_adamw, 4e-3, 600),
-    "torch's Muon": Contender(torch_muon, 16e-3, 300),
-    "stepwell's Muon": Contender(our_muon, 16e-3, 300),
-    "stepwell's NorMuon": Contender(lambda model: our_muon(model, row_beta=0.95), 16e-3, 300),
+    TORCH_MUON: Contender(torch_muon, 8e-3, 220),
+    "stepwell's Muon": Contender(our_muon, 8e-3, 220),
+    "stepwell's NorMuon": Contender(lambda model: our_muon(model, row_beta=0.95), 8e-3, 220),
 }
 
 
@@ -141,23 +142,27 @@ def race(seed: int, training: torch.utils.data.Dataset, held_out: list) -> dict[
 
 
 def report(races: list[dict[str, Curve]]) -> None:
-    def summary(values: list[float], form: str) -> str:
+    def summary(values: np.ndarray, form: str) -> str:
         if np.isnan(values).any():
             return "not in every seed"
         return f"{statistics.median(values):{form}} ({min(values):{form}}-{max(values):{form}})"
 
     table = Table(
         "The median over the seeds, and their range. The goal is each seed's last loss with AdamW.",
-        {"Optimizer": 18, "Last loss": 21, "Steps to goal": 13, "Seconds": 17, "Sooner": 17},
+        {"Optimizer": 18, "Last loss": 21, "Steps to goal": 13, "Seconds": 17}
+        | {f"Sooner than {peer}": 0 for peer in PEERS},
     )
+    # By seed, each contender's step and time at the goal.
+    goals = [each[BASELINE].losses[-1] for each in races]
+    reached = {
+        name: np.array([each[name].reaching(goal) for each, goal in zip(races, goals, strict=True)])
+        for name in CONTENDERS
+    }
     for name in CONTENDERS:
-        reached = [each[name].reaching(each[BASELINE].losses[-1]) for each in races]
-        steps, seconds = map(list, zip(*reached, strict=True))
-        sooner = [each[BASELINE].seconds[-1] / s for each, s in zip(races, seconds, strict=True)]
-        last = summary([each[name].losses[-1] for each in races], ".3f")
-        table.row(
-            name, last, summary(steps, ".0f"), summary(seconds, ".1f"), summary(sooner, ".2f")
-        )
+        steps, seconds = reached[name].T
+        last = summary(np.array([each[name].losses[-1] for each in races]), ".3f")
+        sooner = (summary(reached[peer][:, 1] / seconds, ".2f") for peer in PEERS)
+        table.row(name, last, summary(steps, ".0f"), summary(seconds, ".1f"), *sooner)
 
 
 def plot(races: list[dict[str, Curve]]) -> None:
