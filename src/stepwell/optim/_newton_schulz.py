@@ -24,12 +24,13 @@ def orthogonalised(
     x.div_(torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).clamp_(min=eps))
     short, long = sorted(x.shape[1:])
     at_once = _STEPS_PER_GRAM[x.dtype] if short >= _SHORTEST_FOR_GRAM and long >= 2 * short else 1
+    spare = torch.empty_like(x)  # the two take turns, since fresh memory costs page faults
     for done in range(0, int(steps), at_once):
-        x = _iterated(x, coefficients, min(at_once, int(steps) - done))
+        x, spare = _iterated(x, coefficients, min(at_once, int(steps) - done), out=spare), x
     return x
 
 
-def _iterated(x: Tensor, coefficients: Coefficients, steps: int) -> Tensor:
+def _iterated(x: Tensor, coefficients: Coefficients, steps: int, out: Tensor) -> Tensor:
     """Several steps, whose factors are multiplied together before the long side is touched.
 
     A step's factor P is a polynomial in the Gram matrix G, so the next Gram matrix is P G P.
@@ -40,7 +41,8 @@ def _iterated(x: Tensor, coefficients: Coefficients, steps: int) -> Tensor:
     # Factors are kept without their term a, beside which the others would lose digits.
     factor = baddbmm(gram, gram, gram, beta=b, alpha=c)
     if steps == 1:
-        return baddbmm(x, x, factor, beta=a) if is_tall else baddbmm(x, factor, x, beta=a)
+        left, right = (x, factor) if is_tall else (factor, x)
+        return baddbmm(x, left, right, beta=a, out=out)
     product = factor.clone()
     product.diagonal(dim1=1, dim2=2).add_(a)
     for _ in range(steps - 1):
@@ -48,7 +50,7 @@ def _iterated(x: Tensor, coefficients: Coefficients, steps: int) -> Tensor:
         gram = baddbmm(half, factor, half, beta=a)
         factor = baddbmm(gram, gram, gram, beta=b, alpha=c)
         product = baddbmm(product, factor, product, beta=a)
-    return bmm(x, product.mT) if is_tall else bmm(product, x)
+    return bmm(x, product.mT, out=out) if is_tall else bmm(product, x, out=out)
 
 
 def _would_be_split(matrices: Tensor) -> bool:
