@@ -67,6 +67,7 @@ def optax_step(shapes: Sequence[Shape]) -> Callable[[], None]:
 
 
 PEERS = {"deepspeed": deepspeed_step, "optax": optax_step}
+LEFT_OUT = {("optax", "800 of 50 to 3,000")}  # XLA compiles that step for over a minute
 
 
 def main(only: str) -> None:
@@ -76,10 +77,11 @@ def main(only: str) -> None:
     )
     for name, shapes in SHAPES.items():
         if only in name:
+            peers = [n for n in PEERS if importlib.util.find_spec(n) and (n, name) not in LEFT_OUT]
             contenders = {
                 "stepwell": our_optimizer(RECIPE, parameters(shapes)).step,
                 "torch": torch_step(RECIPE, parameters(shapes), "fused"),
-                **{n: make(shapes) for n, make in PEERS.items() if importlib.util.find_spec(n)},
+                **{peer: PEERS[peer](shapes) for peer in peers},
             }
             times = interleave(contenders)
             ratios = [ratio_and_range(times, peer, "stepwell") for peer in ("torch", *PEERS)]
