@@ -62,7 +62,8 @@ def shortened(
     subgraph: Subgraph, outputs: Sequence[Ref]
 ) -> tuple[Subgraph, dict[str, Callable[..., Any]]]:
     """The subgraph without what the shortcuts pass over, and their functions by node."""
-    nodes, functions = dict(subgraph.nodes), {}
+    nodes = dict(subgraph.nodes)
+    functions: dict[str, Callable[..., Any]] = {}
     for name in subgraph.nodes:
         for pattern, function, arguments in _SHORTCUTS:
             found: dict[str, Ref] = {}

@@ -104,10 +104,10 @@ def reorder(indices: Tensor, values: Tensor, shape: Tensor) -> tuple[Tensor, Ten
 
 @op("SparseReshape")
 def reshape(indices: Tensor, shape: Tensor, new_shape: Tensor) -> tuple[Tensor, Tensor]:
-    old, new = shape.tolist(), new_shape.tolist()
-    if new == old or (len(old) == 2 and all(old) and new == [old[0], -1]):
+    old, given = shape.tolist(), new_shape.tolist()
+    if given == old or (len(old) == 2 and all(old) and given == [old[0], -1]):
         return indices, shape  # as for nearly every feature column
-    new = torch.empty(old, dtype=torch.bool, device="meta").view(new).shape
+    new = torch.empty(old, dtype=torch.bool, device="meta").view(given).shape
     moved = torch.unravel_index(flat_indices(indices, old), new)
     return torch.stack(moved, 1), shape.new_tensor(new)
 
