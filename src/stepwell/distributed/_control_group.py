@@ -66,6 +66,7 @@ class ControlGroup:
         """
         key = f"notes/{self._rounds}"
         self._rounds += 1
+        read_by_all, self._read_notes = self._read_notes, []  # once all have joined this round
         scalars = PiggybackScalars([mark, note is not None, *numbers])
         PiggybackScalars.waiting = scalars if piggyback else None
         with failure_detection.waiting_for(what):
@@ -81,8 +82,9 @@ class ControlGroup:
                     sums = scalars.sums or (wait or self._begin(what, scalars.numbers))()
                 finally:
                     progress.held_by = None
-                lines = self.store.get(key).splitlines() if sums[1] else []
-                self._forget_notes(key if lines else None)
+                lines = self._notes(key, count=int(sums[1]))
+                for old in read_by_all if self.is_chief else ():
+                    self.store.delete_key(old)
             if sums[0] != mark * self.size:
                 raise ClusterError(
                     f"Rank {self.rank} is waiting for {what}, but another rank is elsewhere. "
@@ -122,12 +124,17 @@ class ControlGroup:
         progress.rounds[self._name] += 1
         return start_adding(numbers, self._group, watch)
 
-    def _forget_notes(self, newest: str | None) -> None:
-        """A rank that has begun this round has read the notes of all earlier ones."""
-        if self.is_chief:
-            while self._read_notes:
-                self.store.delete_key(self._read_notes.pop())
-            self._read_notes += [newest] if newest else []
+    def _notes(self, key: str, count: int) -> list[bytes]:
+        """The store does not confirm an append, so a rank's note can arrive after its numbers."""
+        if not count:
+            return []
+        deadline = time.monotonic() + self.timeout
+        while len(lines := self.store.get(key).splitlines()) < count:
+            if time.monotonic() > deadline:
+                raise dist.DistStoreError(f"Timed out with {len(lines)} of {count} ranks' notes")
+            time.sleep(0.001)
+        self._read_notes.append(key)
+        return list(lines)
 
 
 _groups: dict[str, tuple[object, ControlGroup]] = {}
