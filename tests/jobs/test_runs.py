@@ -104,7 +104,8 @@ def test_a_stopped_job_resumes_with_the_same_bits(tmp_path):
 def test_every_optimizer(name, tmp_path):
     torch.manual_seed(0)
     model = USER["build"]()
-    optimizer = getattr(sw.optim, name)(model.parameters(), lr=0.001)
+    params = sw.optim.muon_groups(model) if name == "Muon" else model.parameters()
+    optimizer = getattr(sw.optim, name)(params, lr=0.001)
     expected = fitted(model, optimizer, USER["loader"](), max_steps=10)
     assert_same_bits(weights(project(tmp_path), f"optimizer={name.lower()}"), expected)
 

@@ -229,7 +229,7 @@ def test_the_digits_job_on_two_workers(tmp_path, capfd):
     result, said = capfd.readouterr()
     assert status == 0, said
     assert json.loads(result)["metrics"]["accuracy"] >= 0.97
-    assert said.count("eval/accuracy") == 1
+    assert said.count("[150/150") == 1  # from one rank only
     assert json.loads((tmp_path / "settings.json").read_text())["workers"] == 2
 
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import fsspec
 from werkzeug.serving import WSGIRequestHandler, make_server
 
+_BUCKETS = itertools.count()  # moto keeps them for the process, whichever server made them
 _STATUS = {"InternalError": 500, "AccessDenied": 403, "NotImplemented": 501}
 
 
@@ -33,7 +34,6 @@ class Server:
         from moto.moto_server.werkzeug_app import create_backend_app  # not in each forked process
 
         self._app, self._one_at_a_time = create_backend_app("s3"), threading.Lock()
-        self._buckets = itertools.count()
         self.fault = lambda request: None  # returns the code of an error to answer with
         self._http = make_server("127.0.0.1", 0, self, threaded=True, request_handler=_Quiet)
         self.endpoint = f"http://127.0.0.1:{self._http.server_port}"
@@ -64,7 +64,7 @@ class Server:
             self.fault = lambda request: None
 
     def new_bucket(self):
-        client().mkdir(name := f"bucket-{next(self._buckets)}")
+        client().mkdir(name := f"bucket-{next(_BUCKETS)}")
         return f"s3://{name}"
 
     def close(self):

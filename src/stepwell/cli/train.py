@@ -2,6 +2,7 @@ import contextlib
 import os
 import shlex
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
@@ -17,6 +18,9 @@ from stepwell.cli._common import (
 )
 from stepwell.cli._sharing import errors_shown_once
 from stepwell.cli.evaluate import evaluate
+
+if TYPE_CHECKING:
+    from stepwell._filesystem import Location
 
 _RESTARTS = 3
 
@@ -103,9 +107,9 @@ def train(
         click.get_current_context().invoke(evaluate, **options)
 
 
-def _next_steps(directory: Path | None) -> str:
+def _next_steps(directory: "Location | None") -> str:
     """How the built-in job ends, since it is the first thing that a new user runs."""
-    folder = shlex.quote(shown(directory) if directory else "runs/digits")
+    folder = shlex.quote(shown(str(directory)) if directory else "runs/digits")
     train = f"stepwell train --dir {folder}"
     if directory is None:
         opening = "This run was not saved. To go further:"

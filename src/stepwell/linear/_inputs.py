@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from stepwell._compat.sparse import uncoalesced_indices, uncoalesced_values
 from stepwell.linear._rows import MAX_COLUMNS, Integers, Rows, Vector, compress, make_rows
 
 
@@ -100,6 +99,9 @@ def matrix(features: Any) -> tuple[Rows, int]:
         columns = np.repeat(np.arange(width), np.diff(starts))
         parts = _from_triples(rows, columns, values, count, width)
     elif is_tensor(features):
+        # Not at the top, since that would import torch.
+        from stepwell._compat.sparse import uncoalesced_indices, uncoalesced_values
+
         coo = features.detach().to_sparse_coo()
         if coo.dense_dim():
             return matrix(coo.to_dense())
