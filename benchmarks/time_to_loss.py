@@ -57,14 +57,13 @@ def torch_muon(model: nn.Module) -> Step:
     return torchs(model, [muon, fused_adamw(rest)])
 
 
-def our_muon(model: nn.Module, **settings: float) -> Step:
+def our_muon(model: nn.Module) -> Step:
     matrices, rest = sw.optim.muon_groups(model)
     optimizer = sw.optim.Muon(
         [matrices, {**rest, "betas": BETAS}],
         weight_decay=WEIGHT_DECAY,
         adjust_lr_fn="match_rms_adamw",
         clip_norm=1.0,
-        **settings,
     )
 
     def step(rate: float) -> None:
@@ -88,7 +87,6 @@ CONTENDERS = {
     BASELINE: Contender(torch_adamw, 4e-3, 600),
     TORCH_MUON: Contender(torch_muon, 8e-3, 220),
     "stepwell's Muon": Contender(our_muon, 8e-3, 220),
-    "stepwell's NorMuon": Contender(lambda model: our_muon(model, row_beta=0.95), 8e-3, 220),
 }
 
 

@@ -116,21 +116,6 @@ def test_other_groups_are_adamw_under_the_same_norm_and_average(backend):  # noq
     assert_close(muon.grad_norm, adamw.grad_norm)
 
 
-def test_row_beta_evens_out_the_rows_and_keeps_the_norm(backend):  # noqa: F811
-    settings = dict(lr=1.0, weight_decay=0, ns_dtype=torch.float32)
-    plain, even = (
-        sw.optim.Muon([torch.zeros(12, 4)], **settings, **own) for own in ({}, {"row_beta": 0.9})
-    )
-    square = 0
-    for step in range(3):
-        direction, found = (-all_parameters(train(each, [step]))[0] for each in (plain, even))
-        square = 0.9 * square + 0.1 * direction.square().mean(1, keepdim=True)
-        expected = direction / square.sqrt()
-        assert_close(found, expected * direction.norm() / expected.norm())
-        for each in (plain, even):
-            all_parameters(each)[0].zero_()
-
-
 def test_a_vector_in_a_muon_group_is_refused_with_the_fix():
     model, message = nn.Linear(3, 3), r"parameter 'bias' has shape \(3,\).*muon_groups"
     with pytest.raises(ValueError, match=message):
@@ -153,7 +138,6 @@ def test_a_vector_in_a_muon_group_is_refused_with_the_fix():
         ("Muon", dict(ns_coefficients=(1, 2))),
         ("Muon", dict(adjust_lr_fn="rms")),
         ("Muon", dict(momentum=-1)),
-        ("Muon", dict(row_beta=1)),
         ("Muon", dict(betas=(0.9, 0.95))),
         ("Muon", dict(ns_dtype=torch.float16)),
         ("Adafactor", dict(eps=1e-3)),

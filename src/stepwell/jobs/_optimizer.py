@@ -46,7 +46,7 @@ _DTYPES = {
 }
 # The settings that a group may have, although the optimizer's defaults lack them.
 _GROUP_KEYS: dict[type, dict[str, Any]] = {
-    optim.Muon: {"use_muon": bool, "betas": tuple[float, float], "row_beta": float | None},
+    optim.Muon: {"use_muon": bool, "betas": tuple[float, float]},
     optim.Adagrad: {"row_wise": bool},
 }
 
@@ -71,8 +71,7 @@ class ApplyJobSettings(Hook):
     def after_restore(self, session: Session) -> None:
         groups = zip(self._optimizer.param_groups, self._settings, self.rates, strict=True)
         for group, settings, rate in groups:
-            for optional in ("grad_multiplier", "row_beta"):
-                group.pop(optional, None)
+            group.pop("grad_multiplier", None)
             group.update(settings, lr=group["lr"] if callable(rate) else rate)
             for param in group["params"] if self._is_ours else ():
                 self._optimizer.set_mask(param, self._masks.get(param))

@@ -10,7 +10,7 @@ from torch.optim.optimizer import ParamsT
 from stepwell._arguments import choice, flag, integer, number
 from stepwell._compat.tensors import cpu_multiplies_bfloat16
 from stepwell.kernels.settings import Settings
-from stepwell.kernels.values import Value, maximum, mean, norm, on_matrices, size, sqrt
+from stepwell.kernels.values import Value, maximum, on_matrices, size, sqrt
 from stepwell.optim._adam import adam_step, as_pair, check_betas, moments
 from stepwell.optim._drop_in import DropIn
 from stepwell.optim._newton_schulz import orthogonalised
@@ -41,8 +41,6 @@ class Muon(DropIn, torch.optim.Muon):
         adjust_lr_fn: How a matrix's shape scales its rate. `"original"`, which None means too,
             multiplies it by sqrt(max(1, rows / columns)). `"match_rms_adamw"` multiplies it by
             0.2 sqrt(max(rows, columns)), so that AdamW's rates fit (Liu et al., 2025).
-        row_beta: If given, such as 0.95, the decay of a second moment for each row, which evens
-            out the rows' updates (NorMuon, Li et al., 2025). Convolutions go without it.
         ns_dtype: The precision of the iteration, `torch.bfloat16` or `torch.float32`. By default
             it is bfloat16, but float32 on a CPU without bfloat16 instructions. That choice is
             saved in the state dict, and a resumed run keeps it.
@@ -70,7 +68,6 @@ class Muon(DropIn, torch.optim.Muon):
         ns_steps: int = 5,
         adjust_lr_fn: Literal["original", "match_rms_adamw"] | None = None,
         *,
-        row_beta: float | None = None,
         ns_dtype: torch.dtype | None = None,
         **options: Unpack[Options],
     ) -> None:
@@ -93,8 +90,6 @@ class Muon(DropIn, torch.optim.Muon):
             ns_steps=ns_steps,
             adjust_lr_fn=adjust_lr_fn,
         )
-        if row_beta is not None:  # otherwise the groups have only torch's keys
-            defaults["row_beta"] = row_beta
         super().__init__(params, defaults, "torch", **options)
         self._ns_dtype = ns_dtype
         if ns_dtype is None:
@@ -114,8 +109,6 @@ class Muon(DropIn, torch.optim.Muon):
             steps=h.ns_steps,
             eps=h.eps,
         )
-        if w.ndim == 2 and getattr(h, "row_beta", None) is not None:
-            direction = _evened_out(direction, s, h)
         return decayed - h.lr * _shape_factor(h) * direction
 
     def add_param_group(self, param_group: Group) -> None:
@@ -142,20 +135,11 @@ class Muon(DropIn, torch.optim.Muon):
             number(f"ns_coefficients[{index}]", coefficient)
         if group["adjust_lr_fn"] is not None:
             choice("adjust_lr_fn", group["adjust_lr_fn"], ["original", "match_rms_adamw"])
-        if group.get("row_beta") is not None:
-            number("row_beta", group["row_beta"], at_least=0, below=1)
         _check_matrices(group)
 
     def _precision(self, w: Weight) -> torch.dtype:
         is_slow = w.is_cpu and not self._fused_state.cpu_bfloat16
         return self._ns_dtype or (torch.float32 if is_slow else torch.bfloat16)
-
-
-def _evened_out(direction: Value, s: Slots, h: Settings) -> Value:
-    """With each row divided by its running root mean square, and the same norm as before."""
-    s.row_square += (1 - h.row_beta) * (mean(direction * direction, over="rows") - s.row_square)
-    even = direction / (sqrt(s.row_square) + 1e-10)
-    return norm(direction) / maximum(norm(even), 1e-10) * even
 
 
 def _shape_factor(h: Settings) -> Value:

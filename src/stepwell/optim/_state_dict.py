@@ -186,7 +186,7 @@ class Loader:
                 key
                 for key, default in self._defaults.items()
                 if key not in saved_group
-                and key not in ("weight_decay", "row_beta")
+                and key != "weight_decay"
                 and not isinstance(default, bool | None)
             ]
             if missing:
