@@ -128,17 +128,22 @@ def test_the_batch_size_is_free_unless_the_graph_has_it_built_in(combined):
     torch.testing.assert_close(total, answer(folder)["losses"][0])
 
 
-def test_the_shortcuts_round_a_lookup_change_no_bit(combined, monkeypatch):
-    run, short, batch, _ = combined
+@pytest.mark.parametrize("case", ["1/combined", "1/parsed_late", "2/one_shot"])
+def test_the_shortcuts_for_feature_columns_change_no_bit(case, monkeypatch):
+    run = sw.graph.import_run(folder := estimator(case))
+    batch, short = next(iter(records(folder, run.features))), run.module(run.features, run.losses)
     monkeypatch.setattr(_shortcuts, "_SHORTCUTS", [])
     long = run.module(run.features, run.losses)
-    losses = [each(**batch) for each in (short, long)]
-    found, wanted = (torch.autograd.grad(each, list(short.parameters())) for each in losses)
-    assert_same_bits(
-        [losses[0], *map(Tensor.to_dense, found)], [losses[1], *map(Tensor.to_dense, wanted)]
+    run.optimizers()  # which ask for sparse gradients
+    found, wanted = (
+        [loss := each(**batch), *torch.autograd.grad(loss, list(short.parameters()))]
+        for each in (short, long)
     )
+    assert_same_bits(list(map(Tensor.to_dense, found)), list(map(Tensor.to_dense, wanted)))
+    for ours, theirs in zip(found, wanted, strict=True):  # FTRL moves any row that is named
+        assert not ours.is_sparse or ours.coalesce().indices().equal(theirs.coalesce().indices())
     fewer, more = (len(next(iter(each._programs.values()))._functions) for each in (short, long))
-    assert fewer < more - 100
+    assert fewer < more - 150
 
 
 def test_a_prediction_needs_no_label_and_a_loss_does(combined):

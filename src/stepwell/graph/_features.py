@@ -181,22 +181,28 @@ def _may_hold(node: Node, batch_size: int) -> bool:
 
 def _rows(value: Any, feature: Feature) -> Rows:
     """A feature as `TFRecordDataset` gives it, or as a list with the values of each example."""
-    wanted = Input(feature.key, feature.dtype, None, optional=False)
     if isinstance(value, Ragged):
-        values = as_array(prepared(value.values, wanted, CPU, torch.float32)).reshape(-1)
-        starts = as_array(value.offsets)
-        counts = np.append(starts[1:], len(values))[: len(starts)] - starts
-        if counts.sum() != len(values) or (counts < 0).any():
+        values, starts = _array(value.values, feature).reshape(-1), as_array(value.offsets)
+        bounds = np.concatenate([starts, [len(values)]])
+        counts = bounds[1:] - starts
+        if bounds[0] or counts.min(initial=0) < 0:
             raise ValueError(f"The offsets of {feature.key!r} do not rise from 0 to its length")
         return Rows(values, counts)
     if isinstance(value, list | tuple) and value and isinstance(value[0], list | tuple):
         counts = np.fromiter(map(len, value), np.int64, len(value))
-        items = as_array(prepared([x for row in value for x in row], wanted, CPU, torch.float32))
+        items = _array([x for row in value for x in row], feature)
         return Rows(items.reshape(-1), counts * (items.size // max(len(items), 1)))
-    array = as_array(prepared(value, wanted, CPU, torch.float32))
+    array = _array(value, feature)
     if not array.ndim:
         raise ValueError(f"The feature {feature.key!r} needs values for each example of a batch")
     return Rows(array.reshape(-1), np.full(len(array), array.size // max(len(array), 1)))
+
+
+def _array(value: Any, feature: Feature) -> NDArray[Any]:
+    if not isinstance(value, Tensor) or value.dtype != feature.dtype:
+        wanted = Input(feature.key, feature.dtype, None, optional=False)
+        value = prepared(value, wanted, CPU, torch.float32)
+    return as_array(value)
 
 
 def _placed(value: Value, device: torch.device, floats: torch.dtype) -> Value:

@@ -108,18 +108,16 @@ def crossed_buckets(
 
     counts = (count_crosses([lengths for _, lengths in features]) > 0).astype(np.int64)
     # Rows that some feature leaves empty start with nothing, so no step outgrows the result.
-    crosses = np.full(counts.sum(), key % 2**64, np.uint64)
+    crosses = np.full(np.count_nonzero(counts), key % 2**64, np.uint64)
     for values, lengths in features:  # integers are taken as they are
         words = hashes(values) if isinstance(values, list) else values.view(np.uint64)
-        extended = np.empty((counts * lengths).sum(), np.uint64)
-        loops.extend_cross(crosses, counts, words, lengths, extended)
-        crosses, counts = extended, counts * lengths
+        crosses, counts = loops.extend_cross(crosses, counts, words, lengths)
     return (crosses % np.uint64(count or 2**63 - 1)).view(np.int64), counts
 
 
 def count_crosses(lengths: Sequence[Ints]) -> Ints:
     """The number of crosses in each row. Too many in all are refused."""
-    counts: NDArray[np.float64] = np.prod(lengths, 0, np.float64)
+    counts: NDArray[np.float64] = np.multiply.reduce(lengths, 0, np.float64)
     if not (total := counts.sum()) <= _MOST_CROSSES:
         raise ValueError(f"This cross has {total:.3g} values, and the limit is {_MOST_CROSSES}")
     return counts.astype(np.int64)

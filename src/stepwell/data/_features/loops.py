@@ -68,9 +68,11 @@ def sip_hashes(data: _Bytes, ends: _Ints, key: _Words, hashes: _Words) -> None:
 
 @compiled
 def extend_cross(
-    crosses: _Words, cross_counts: _Ints, words: _Words, word_counts: _Ints, extended: _Words
-) -> None:
-    """In each row, join every cross so far to every word of one more feature."""
+    crosses: _Words, cross_counts: _Ints, words: _Words, word_counts: _Ints
+) -> tuple[_Words, _Ints]:
+    """In each row, join every cross so far to every word of one more feature, and count them."""
+    counts = cross_counts * word_counts
+    extended = np.empty(counts.sum(), np.uint64)
     first_cross = first_word = at = 0
     for row in range(len(cross_counts)):
         for i in range(first_cross, first_cross + cross_counts[row]):
@@ -79,6 +81,7 @@ def extend_cross(
                 at += 1
         first_cross += cross_counts[row]
         first_word += word_counts[row]
+    return extended, counts
 
 
 @inlined

@@ -41,10 +41,12 @@ def as_bytes(attribute: str) -> bytes:
 
 def sparse_layout(counts: Ints) -> tuple[Tensor, Tensor]:
     """The indices and the shape of a sparse matrix whose rows have these many leading values."""
-    rows = np.arange(len(counts)).repeat(counts)
-    indices = np.empty((len(rows), 2), np.int64)
-    indices[:, 0], indices[:, 1] = rows, np.arange(len(rows)) - (counts.cumsum() - counts)[rows]
-    shape = np.array([len(counts), counts.max(initial=0)], np.int64)
+    rows, width = np.arange(len(counts)).repeat(counts), counts.max(initial=0)
+    indices = np.zeros((len(rows), 2), np.int64)
+    indices[:, 0] = rows
+    if width > 1:
+        indices[:, 1] = np.arange(len(rows)) - (counts.cumsum() - counts)[rows]
+    shape = np.array([len(counts), width], np.int64)
     return torch.from_numpy(indices), torch.from_numpy(shape)
 
 

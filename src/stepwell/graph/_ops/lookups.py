@@ -23,23 +23,26 @@ def wants_rows(variable: Tensor) -> bool:
 
 def rows_of(table: Tensor, indices: Tensor) -> Tensor:
     if wants_rows(table) and torch.is_grad_enabled():
-        rows: Tensor = _Rows.apply(table, indices, getattr(table, _MARK))  # type: ignore[no-untyped-call]
+        rows: Tensor = _Rows.apply(table, indices)  # type: ignore[no-untyped-call]
         return rows
     return table.index_select(0, indices)
 
 
+def sparse_gradient(table: Tensor, indices: Tensor, values: Tensor) -> Tensor:
+    if getattr(table, _MARK):
+        # In adding two lookups' gradients, torch merges some rows, unless the values have gaps.
+        values = values.new_empty(*values.shape, 2)[..., 0].copy_(values)
+    return coo_tensor(indices, values, table.shape)
+
+
 class _Rows(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, table: Tensor, indices: Tensor, apart: bool) -> Tensor:
+    def forward(context: Any, table: Tensor, indices: Tensor) -> Tensor:
         context.save_for_backward(indices)
-        context.shape, context.apart = table.shape, apart
+        context.table = table
         return table.index_select(0, indices)
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
         indices = context.saved_tensors[0].long().unsqueeze(0)
-        if context.apart:
-            # In adding two lookups' gradients, torch merges some rows, unless the values have gaps.
-            gradient = gradient.new_empty(*gradient.shape, 2)[..., 0].copy_(gradient)
-        sparse = coo_tensor(indices, gradient, context.shape)
-        return sparse, None, None
+        return sparse_gradient(context.table, indices, gradient), None

@@ -78,6 +78,8 @@ class Feature(NamedTuple):
             shape: tuple[Any, ...] = width // max(size, 1), *rest
         else:
             width, shape = first * size, self.shape or ()
+            if not np.count_nonzero(counts - width):
+                return values.reshape(len(counts), *shape)
             fits = (counts == width) | ((counts == 0) & bool(default.size))
         if not fits.all():
             row = int(fits.argmin())

@@ -37,7 +37,7 @@ def _sizes(ids: Tensor, count: int) -> Tensor:
     return ids.new_zeros(count).index_add_(0, ids, torch.ones_like(ids))
 
 
-def _reduce_sorted(rows: Tensor, ids: Tensor, count: Tensor | None, how: str) -> Tensor:
+def reduce_sorted(rows: Tensor, ids: Tensor, count: Tensor | None, how: str) -> Tensor:
     if is_traced(ids):
         raise ValueError("its size depends on the data, and so cannot be traced")
     if ids.shape != rows.shape[:1]:
@@ -54,13 +54,13 @@ def _reduce_sorted(rows: Tensor, ids: Tensor, count: Tensor | None, how: str) ->
 def _sorted(name: str, how: str) -> None:
     @op(f"Segment{name}")
     def run(rows: Tensor, ids: Tensor) -> Tensor:
-        return _reduce_sorted(rows, ids, None, how)
+        return reduce_sorted(rows, ids, None, how)
 
 
 def _sparse(name: str, how: str) -> None:
     @op(f"SparseSegment{name}", f"SparseSegment{name}WithNumSegments")
     def run(x: Tensor, indices: Tensor, ids: Tensor, count: Tensor | None = None) -> Tensor:
-        return _reduce_sorted(x.index_select(0, indices.long()), ids, count, how)
+        return reduce_sorted(x.index_select(0, indices.long()), ids, count, how)
 
 
 def _unsorted(name: str, how: str) -> None:

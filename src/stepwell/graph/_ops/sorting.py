@@ -65,7 +65,7 @@ def unique_with_counts(
 def unique(x: Tensor, *, out_idx: torch.dtype = torch.int32) -> tuple[Tensor, Tensor]:
     if x.dtype != torch.int64 or x.ndim != 1 or not is_readable(x) or len(x) >= 2**31:
         return unique_with_counts(x, out_idx=out_idx)[:2]
-    from stepwell.kernels.cpu.hashing import number_rows  # which imports Numba
+    from stepwell.graph._loops import number_rows  # which imports Numba
 
     values, places = number_rows(x.contiguous().numpy())
     return torch.from_numpy(values), torch.from_numpy(places.view("int32")).to(out_idx)
