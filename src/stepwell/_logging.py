@@ -5,14 +5,14 @@ import functools
 import sys
 from collections.abc import Mapping
 
-from tqdm import tqdm
-
 
 def log_line(line: str) -> None:
     """Write a line to standard error, above the progress bar if there is one.
 
     A log that cannot be written, on a full disk or through a closed pipe, never ends a run.
     """
+    from tqdm import tqdm  # which would double the time of the command's --help
+
     try:
         tqdm.write(line, file=sys.stderr)
     except (OSError, ValueError):  # the second is that of a closed file

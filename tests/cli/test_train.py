@@ -67,6 +67,6 @@ def test_help_does_not_import_torch():
         from stepwell.cli import main
         for command in [], *([name] for name in main.commands):
             main([*command, "--help"], standalone_mode=False)
-        print(sorted({"torch", "numpy"} & sys.modules.keys()))
+        print(sorted({"torch", "numpy", "tqdm"} & sys.modules.keys()))
     """
     assert run_python(code).endswith("[]")
