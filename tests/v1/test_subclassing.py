@@ -1,8 +1,11 @@
 """A subclass of `v1.Optimizer` gives its update through TensorFlow's methods."""
 
+from pathlib import Path
+
 import pytest
 import torch
 
+import stepwell as sw
 from stepwell import v1
 from stepwell.errors import CheckpointError
 from tests.helpers import assert_same_bits
@@ -87,6 +90,16 @@ def test_its_state_is_restored_after_its_first_step_or_before(saving, tmp_path):
         assert optimizer.get_slot(model.bias, "count").tolist() == [5] * 7
 
 
+def test_the_stored_form_of_its_non_slot_variables_keeps_opening():
+    """The file holds three steps of `OwnAdam` on `layer()`. Never record it again."""
+    path = Path(__file__).with_name("non-slots-version-1") / "model"
+    assert sw.checkpoint.load_variable(path, "_stepwell/notes/Adam/non_slot/count_of_1")[0] == 3
+    v1.Saver(model := layer()).restore(None, path)
+    found = train(model, optimizer := OwnAdam(), 2)
+    torch.testing.assert_close(found, train(layer(), OwnAdam(), 5))
+    assert optimizer.get_slot(model.bias, "count").tolist() == [5] * 7
+
+
 def test_it_takes_up_a_checkpoint_with_tensorflows_names(tmp_path):
     model, adam = layer(), v1.AdamOptimizer(0.1)
     train(model, adam, 3)
@@ -129,9 +142,29 @@ def test_a_sparse_gradient_comes_as_rows(method, rows, values):
         optimizer.minimize(table.weight.sum())
 
 
-def test_a_method_that_a_fused_step_would_pass_over_is_refused():
+def test_an_update_that_a_fused_step_would_pass_over_is_refused():
+    class Lazy(v1.AdamOptimizer):
+        def _apply_sparse(self, grad, var): ...
+
     class Changed(v1.AdamOptimizer):
         def _apply_dense(self, grad, var): ...
 
+    assert_same_bits(train(layer(), Lazy(), 2), train(layer(), v1.AdamOptimizer(), 2))
+    with pytest.raises(TypeError, match=r"Lazy defines _apply_sparse\(\)"):
+        Lazy().minimize(torch.nn.Embedding(3, 1, sparse=True)(torch.tensor([2])).sum())
     with pytest.raises(TypeError, match=r"Changed defines _apply_dense\(\)"):
-        Changed()
+        train(model := layer(), Changed(), 1)
+    assert_same_bits(model.state_dict(), layer().state_dict())
+
+
+@pytest.mark.parametrize("helper", ["_prepare", "_finish", "_apply_dense"])
+def test_a_built_ins_subclass_may_call_such_a_method_by_itself(helper, tmp_path):
+    def apply_gradients(self, pairs, **named):
+        v1.AdamOptimizer.apply_gradients(self, getattr(self, helper)(pairs), **named)
+
+    members = {helper: lambda self, pairs: pairs, "apply_gradients": apply_gradients}
+    model, optimizer = layer(), type("Helped", (v1.AdamOptimizer,), members)()
+    with pytest.warns(UserWarning, match=f"Helped defines {helper}"):
+        train(model, optimizer, 1)
+    v1.Saver(other := layer()).restore(None, v1.Saver(model).save(None, tmp_path / "model"))
+    assert_same_bits(train(other, v1.AdamOptimizer(), 2), train(model, optimizer, 2))

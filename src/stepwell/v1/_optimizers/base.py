@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, ClassVar, TypeAlias
 
@@ -49,6 +50,7 @@ class Optimizer(UpdateMethods, SlotOwner):
 
     # TensorFlow's name for each slot and ours, in the order in which TensorFlow creates them.
     _slot_keys: ClassVar[dict[str, str]] = {}
+    _passed_over: Sequence[str] = ()  # the update's methods that a built-in's subclass defines
 
     def __init__(self, use_locking: bool, name: str) -> None:
         if not name:
@@ -139,6 +141,8 @@ class Optimizer(UpdateMethods, SlotOwner):
 
     def _apply_fused_update(self, gradients: dict[Tensor, Tensor]) -> None:
         assert self._fused is not None
+        if self._passed_over:
+            self._check_passed_over(gradients.values())
         group = self._fused.param_groups[0]
         known, count = set(group["params"]), len(group["params"])
         new = [variable for variable in gradients if variable not in known]
@@ -157,6 +161,23 @@ class Optimizer(UpdateMethods, SlotOwner):
             del group["params"][count:], group["param_names"][count:]
             rename_setting(error)
             raise
+
+    def _check_passed_over(self, gradients: Iterable[Tensor]) -> None:
+        """Refuse to skip a subclass's update. Warn where the subclass may call it by itself."""
+        kinds = {"sparse" if each.is_sparse else "dense" for each in gradients}
+        updates = [name for name in self._passed_over if any(kind in name for kind in kinds)]
+        if not (names := updates or [name for name in self._passed_over if "apply" not in name]):
+            return
+        kind = type(self)
+        message = (
+            f"{kind.__name__} defines {names[0]}(), which a built-in optimizer's fused step never "
+            "calls. To have it called, subclass v1.Optimizer itself, and write the whole update."
+        )
+        entries = (kind.minimize, kind.apply_gradients)
+        if updates and entries == (Optimizer.minimize, Optimizer.apply_gradients):
+            raise TypeError(message)
+        self._passed_over = [name for name in self._passed_over if name not in names]
+        warnings.warn(message, stacklevel=4)
 
     def get_slot(self, var: Tensor, name: str) -> Tensor | None:
         """The live slot, or None if there is no such one yet."""
@@ -186,11 +207,7 @@ class Optimizer(UpdateMethods, SlotOwner):
 
     def _wrap(self, kind: Callable[..., FusedOptimizer], **settings: Any) -> None:
         """Let an optimizer of `kind` do the work. Settings that can change are read each step."""
-        if overridden := self._overridden():
-            raise TypeError(
-                f"{type(self).__name__} defines {overridden[0]}(), which a built-in optimizer's "
-                "fused step never calls. Subclass v1.Optimizer itself, and write the whole update."
-            )
+        self._own, self._passed_over = None, self._overridden()
         for value in settings.values():
             if isinstance(value, Schedule):
                 raise TypeError(
