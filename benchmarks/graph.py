@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from subprocess import PIPE
 
+import psutil
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -116,16 +117,23 @@ def in_tensorflow(python: str, batch_size: int) -> Iterator[tuple[str, Callable[
         script, threads = Path(__file__).with_name("estimator_op.py"), torch.get_num_threads()
         command = [python, str(script), folder, str(batch_size), str(threads)]
         with subprocess.Popen(command, stdin=PIPE, stdout=PIPE, stderr=log, text=True) as child:
+            # Between its turns it is suspended, or its pipeline would parse ahead on our time.
+            process = psutil.Process(child.pid)
 
             def turn() -> float:
                 assert child.stdin and child.stdout  # noqa: PT018
+                process.resume()
                 print(TURN, file=child.stdin, flush=True)
                 if not (answer := child.stdout.readline()):
                     log.seek(0)
                     raise RuntimeError(f"TensorFlow failed:\n{log.read()}")
+                process.suspend()
                 return float(answer)
 
-            yield folder, turn
+            try:
+                yield folder, turn
+            finally:
+                process.resume()
 
 
 @contextlib.contextmanager
