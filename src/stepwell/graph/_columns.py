@@ -26,7 +26,8 @@ _POWERS = {"sum": 0.0, "mean": 1.0, "sqrtn": 0.5}
 
 
 def flattened(x: Any, width: Tensor) -> Any:
-    if (size := width.tolist()) == -1 and not x.shape[0]:  # which torch finds ambiguous
+    size: Any = width.tolist()  # which a tracer answers with its symbol
+    if size == -1 and not x.shape[0]:  # which torch finds ambiguous
         size = math.prod(filter(None, x.shape))
     return x.reshape(x.shape[0], size)
 
@@ -57,8 +58,8 @@ def indicator(
     indices: Tensor, shape: Tensor, ids: Tensor, depth: Tensor, on: Tensor, off: Tensor
 ) -> Tensor:
     """How often each row has each id."""
-    is_plain = on.dtype == torch.float32 and on.is_cpu and (on.tolist(), off.tolist()) == (1, 0)
-    if is_plain and (matrix := _arrays(indices, ids, shape)):
+    matrix = _arrays(indices, ids, shape)
+    if matrix and on.dtype == torch.float32 and on.is_cpu and (on.item(), off.item()) == (1, 0):
         *entries, height, width = matrix
         counts = np.zeros((height, int(depth)), np.float32)
         if _loops().count_ids(*entries, width, counts):
@@ -70,13 +71,10 @@ def indicator(
 
 def bags(*inputs: Tensor, how: str) -> Tensor:
     """The sum of some lookups, each given as a table and the indices, ids and shape of a matrix."""
-    tables = inputs[::4]
-    if found := _compiled_bags(inputs, how):
-        if not torch.is_grad_enabled():
-            return found[0]
-        total: Tensor = _Bags.apply((*found, inputs, how), *tables)  # type: ignore[no-untyped-call]
-        return total
-    return _bags_by_ops(inputs, how)
+    if not (found := _compiled_bags(inputs, how)):
+        return _bags_by_ops(inputs, how)
+    total: Tensor = _Bags.apply((*found, inputs, how), *inputs[::4])  # type: ignore[no-untyped-call]
+    return total
 
 
 def _bags_by_ops(inputs: Sequence[Tensor], how: str) -> Tensor:
@@ -95,7 +93,8 @@ def _bags_by_ops(inputs: Sequence[Tensor], how: str) -> Tensor:
 
 def _compiled_bags(inputs: Sequence[Tensor], how: str) -> tuple[Tensor, list[Any]] | None:
     """The sum, and what the gradient of each table needs."""
-    total, notes, is_training = None, [], torch.is_grad_enabled()
+    total: Any = None
+    notes, is_training = [], torch.is_grad_enabled()
     for at in range(0, len(inputs), 4):
         table = inputs[at]
         is_plain = type(table) is torch.nn.Parameter and table.dtype == torch.float32
@@ -125,8 +124,8 @@ class _Bags(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        tables, gradients = context.inputs[::4], []
-        for at, (table, note) in enumerate(zip(tables, context.notes, strict=True)):
+        gradients: list[Tensor] = []
+        for at, (table, note) in enumerate(zip(context.inputs[::4], context.notes, strict=True)):
             if gradient.requires_grad:  # for a second derivative
                 rows = _bags_by_ops(context.inputs[4 * at : 4 * at + 4], context.how)
                 gradients += torch.autograd.grad(rows, table, gradient, create_graph=True)
