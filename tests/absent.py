@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-_ABSENT = re.compile(r"ModuleNotFoundError: No module named '(?!stepwell|tests)(\w+)")
+_ABSENT = re.compile(r"(?:No module named '|needs a package: pip install )(?!stepwell|tests)(\w+)")
 _PACKAGES = {"google": "protobuf", "ruamel": "ruamel.yaml"}
 
 

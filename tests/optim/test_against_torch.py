@@ -87,6 +87,9 @@ def test_a_parameter_listed_twice(case):
 
 @every_drop_in
 def test_a_group_added_later(case):
+    if torch.__version__ < "2.12" and isinstance(case.torchs([torch.ones(1)]), torch.optim.Adagrad):
+        pytest.skip("torch's own Adagrad makes no state for a later group")
+
     def run(make):
         first, *later = plain_parameters()
         optimizer = train(make([first]), 2)
