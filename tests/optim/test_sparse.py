@@ -4,6 +4,7 @@ import contextlib
 import copy
 import random
 
+import numpy as np
 import pytest
 import torch
 from torch.testing import assert_close
@@ -204,3 +205,40 @@ def test_a_nonfinite_row_skips_the_step():
     optimizer.step()
     assert optimizer.skipped_steps == 1
     assert_same_bits(param, table(3, 2))
+
+
+@pytest.mark.parametrize("options", [{}, {"clip_norm": 1.0, "ema_decay": 0.9}], ids=str)
+@pytest.mark.parametrize("row_wise", [False, True])
+def test_repeats_are_added_in_their_order_whatever_the_number_of_rows(row_wise, options):
+    shapes, draw = [(3000, 1), (3000, 23), (40, 32), (3000, 2, 3)], random.Random(0)
+    repeated, summed = ([table(*s, dtype=torch.float32) for s in shapes] for _ in range(2))
+    optimizers = [sw.optim.Adagrad(p, row_wise=row_wise, **options) for p in (repeated, summed)]
+    if not repeated[0].is_cpu:
+        pytest.skip("only the CPU fixes the order of the sums")
+    # The kernels' chunks have 1,024 rows.
+    for step, count in enumerate([2000, 1990, 0, 1, 4000, None, 1300, 1100, 3]):
+        for a, b in zip(repeated, summed, strict=True):
+            a.grad = b.grad = None
+            if count is not None:
+                rows = draw.choices(range(len(a)), k=count)
+                a.grad = gradient(a, rows, step)
+                places = {row: place for place, row in enumerate(dict.fromkeys(rows))}
+                sums = torch.zeros(len(places), *a.shape[1:])
+                np.add.at(sums.numpy(), [places[row] for row in rows], a.grad._values().numpy())
+                b.grad = sparse(list(places), sums, b.shape)
+        before = [each.grad._values().clone() for each in repeated if count]
+        for optimizer in optimizers:
+            optimizer.step()
+        assert_same_bits([each.grad._values() for each in repeated if count], before)
+        assert_same_bits(repeated, summed)
+    assert not torch.equal(repeated[1], table(3000, 23, dtype=torch.float32))
+
+
+def test_a_gradient_whose_values_are_the_weights():
+    param = table(200, 4)
+    optimizer = sw.optim.SGD([param], lr=0.5)
+    for _ in range(2):
+        expected = param - 0.5 * param.flip(0)
+        param.grad = sparse(range(199, -1, -1), param, param.shape)
+        optimizer.step()
+        assert_close(param, expected)

@@ -21,8 +21,7 @@ for name in MODULES.split():
     importlib.import_module(name)
 
 torch.set_num_threads(1)
-for dtype in (torch.float32, torch.float64):  # else each rank of a group compiles this for itself
-    distinct_rows(torch.ones(2, 2, dtype=dtype).to_sparse(1))
+distinct_rows(torch.ones(2, 2).to_sparse(1))  # else each rank of a group compiles this for itself
 
 # The step that most programs here take. No backward pass, which would start threads for a GPU.
 weight = torch.nn.Parameter(torch.ones(2))

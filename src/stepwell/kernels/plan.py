@@ -149,19 +149,16 @@ class Plan:
             batches[job.program, dtypes, batch, index if alone else None][index] = job
         launches: list[Launch] = []
         for (program, dtypes, batch, _), jobs in batches.items():
-            for number, each in enumerate(program.passes):
-                if each.stage != phase.stage:
-                    continue
-                launch: Launch
-                if batch is not None:
-                    launch = BatchedLaunch(each, jobs, self._tables)
-                elif dtypes is None:
-                    launch = ReferenceLaunch(each, jobs, self._tables)
-                else:
-                    named = dict(zip(program.tensors, dtypes, strict=True))
-                    sizes = [self._sizes[index][number] for index in jobs]
-                    launch = cpu.CpuLaunch(each, named, jobs, sizes, self._tables)
-                launches.append(launch)
+            if dtypes is None:
+                kind = ReferenceLaunch if batch is None else BatchedLaunch
+                due = (each for each in program.passes if each.stage == phase.stage)
+                launches += (kind(each, jobs, self._tables) for each in due)
+                continue
+            named = dict(zip(program.tensors, dtypes, strict=True))
+            for passes in cpu.joined_passes(program):
+                if passes[-1].stage == phase.stage:
+                    sizes = [self._sizes[index][program.passes.index(passes[0])] for index in jobs]
+                    launches.append(cpu.CpuLaunch(passes, named, jobs, sizes, self._tables))
         return [*launches, *(fused[phase] for fused in self._fused if phase in fused)]
 
     def _separate_overlapping_jobs(self, operands: Operands) -> None:

@@ -9,42 +9,44 @@ import torch
 from torch import Tensor
 
 from stepwell._compat.sparse import uncoalesced_indices, uncoalesced_values
+from stepwell._compat.tensors import is_symbolic
 from stepwell.kernels import layout
+from stepwell.kernels.cpu.merging import RowMerger
 
 
 def distinct_rows(sparse: Tensor) -> tuple[Tensor, Tensor]:
-    """Rows are numbered across all the sparse dimensions, and summed in float32 or wider.
+    """The rows and values of `entries_of`, with repeated rows summed."""
+    return summed(*entries_of(sparse))
+
+
+def entries_of(sparse: Tensor) -> tuple[Tensor, Tensor]:
+    """Contiguous row numbers, across all the sparse dimensions, and values in float32 or wider.
 
     torch does not check a sparse tensor's indices, so this raises IndexError for a bad one.
     """
     indices, values = uncoalesced_indices(sparse), uncoalesced_values(sparse)
-    sizes = sparse.shape[: sparse.sparse_dim()]
-    whole = layout.has_memory(indices) and layout.has_memory(values)
-    if not whole or values.shape != (indices.shape[1], *sparse.shape[len(sizes) :]):
+    shape, (dims, count) = sparse.shape, indices.shape
+    whole = all(layout.has_memory(each) and not is_symbolic(each) for each in (indices, values))
+    if not whole or dims != sparse.sparse_dim() or values.shape != (count, *shape[dims:]):
         raise IndexError("its indices and values do not fit its shape")
-    if len(values) >= 2**31:
-        raise IndexError(f"it has {len(values)} entries, and the limit is 2**31 - 1")
-    if indices.numel():
-        _check_bounds(indices, sizes)
-    rows = indices[0]
-    for size, index in zip(sizes[1:], indices[1:], strict=True):
-        rows = rows * size + index
-    values = values.to(torch.promote_types(values.dtype, torch.float32)).resolve_conj()
-    if values.is_complex():
-        values = torch.view_as_real(values)
-    if not values.is_cpu:
-        distinct, places = rows.unique(return_inverse=True)
-        totals = values.new_zeros(len(distinct), *values.shape[1:])
-        return distinct, totals.index_put_((places,), values, accumulate=True)
+    if count >= 2**31:
+        raise IndexError(f"it has {count} entries, and the limit is 2**31 - 1")
+    rows = _checked(indices, 0, shape[0])
+    for dim in range(1, dims):
+        rows = rows * shape[dim] + _checked(indices, dim, shape[dim])
+    if values.dtype not in (torch.float32, torch.float64):
+        values = values.to(torch.promote_types(values.dtype, torch.float32)).resolve_conj()
+        values = torch.view_as_real(values) if values.is_complex() else values
+    return rows, values.resolve_neg().contiguous()
 
-    from stepwell.kernels.cpu import hashing  # imports Numba, which dense steps can do without
 
-    width = math.prod(values.shape[1:])
-    flat = values.resolve_neg().reshape(len(values), width).contiguous()
-    found, places = hashing.number_rows(rows.contiguous().numpy())
-    totals = values.new_empty(len(found), *values.shape[1:])
-    hashing.add_rows(flat.numpy(), places, totals.view(len(found), width).numpy())
-    return torch.from_numpy(found), totals
+def summed(rows: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+    """The distinct rows among those of `entries_of`, and a new tensor of their sums."""
+    if values.is_cpu:
+        return RowMerger().merge([(rows, values)])[0]
+    distinct, places = rows.unique(return_inverse=True)
+    totals = values.new_zeros(len(distinct), *values.shape[1:])
+    return distinct, totals.index_put_((places,), values, accumulate=True)
 
 
 def as_matrix_rows(rows: Tensor, values: Tensor, width: int) -> tuple[Tensor, Tensor]:
@@ -65,9 +67,12 @@ def row_index(rows: Tensor, table: Tensor, compact: Tensor) -> Any:
     return (rows,) if sparse_dims == 1 else torch.unravel_index(rows, table.shape[:sparse_dims])
 
 
-def _check_bounds(indices: Tensor, sizes: torch.Size) -> None:
-    for dim, (index, size) in enumerate(zip(indices, sizes, strict=True)):
-        lowest, highest = map(int, index.aminmax())
-        if lowest < 0 or highest >= size:
-            found = lowest if lowest < 0 else highest
+def _checked(indices: Tensor, dim: int, size: int) -> Tensor:
+    index = indices[dim].resolve_neg().contiguous()
+    if index.dtype != torch.int64:
+        raise IndexError(f"its indices have dtype {index.dtype}")
+    if index.numel():
+        lowest, highest = index.aminmax()
+        if (found := int(lowest)) < 0 or (found := int(highest)) >= size:
             raise IndexError(f"it has index {found} in dimension {dim}, whose size is {size}")
+    return index

@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from stepwell.kernels.blockwise import row_width
+from stepwell.kernels.cpu.merging import RowMerger
 from stepwell.kernels.cuda.abi import DeviceScalar, DeviceScalars
 from stepwell.kernels.cuda.plan import DevicePlan, fits_one_device
 from stepwell.kernels.job import Control, Executor, Job
@@ -108,6 +109,7 @@ class BoundPlan:
         self.executor = self._executor(jobs, stand_ins)
         self.device: torch.device | None = self.executor.device
         self._settings: list[list[float] | None] = [None] * len(self._traces)  # as last written
+        self._merger = RowMerger()
 
         self._guard = LayoutGuard(self.executor.addresses)
         self._guard.read(operands)
@@ -144,7 +146,7 @@ class BoundPlan:
         self._moving = list(compress(self._params, present.tolist()))
         if not self._persistent.wrapped:
             present &= changed[first : first + len(params)]
-        as_given = True
+        as_given, unmerged = True, {}
         for index in np.flatnonzero(present).tolist():
             if index not in self._kinds:
                 return None
@@ -152,12 +154,17 @@ class BoundPlan:
             if prepared.kind != self._kinds[index]:
                 return None
             operands[first + index] = prepared.values
-            if prepared.rows is not None:
+            if prepared.rows is not None and prepared.has_repeats:
+                unmerged[index] = prepared.rows, prepared.values
+            elif prepared.rows is not None:
                 operands[self._rows_at[index]] = prepared.rows
             if prepared.values is gradients[index] and self._kinds[index].plain:
                 self._fit_layouts[first + index] = found[first + index]
             else:
                 as_given = False
+        if unmerged:  # all in one launch, which threads can share
+            for index, sums in zip(unmerged, self._merger.merge([*unmerged.values()]), strict=True):
+                operands[self._rows_at[index]], operands[first + index] = sums
         if as_given:
             self._last_fit = layouts
         else:

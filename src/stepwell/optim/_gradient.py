@@ -14,7 +14,7 @@ from stepwell._compat.dtensor import is_distributed
 from stepwell.errors import StepwellError
 from stepwell.kernels import layout
 from stepwell.kernels.job import FLOAT_DTYPES
-from stepwell.kernels.rows import as_matrix_rows, distinct_rows, row_index
+from stepwell.kernels.rows import as_matrix_rows, entries_of, row_index, summed
 from stepwell.optim._tensors import check_memory, shard_groups, unwrap
 
 _SPARSE = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
@@ -33,6 +33,7 @@ class Kind(NamedTuple):
 class Prepared(NamedTuple):
     values: Tensor
     rows: Tensor | None = None  # if set, `values` holds these rows alone
+    has_repeats: bool = False  # whether the caller has yet to merge them
 
     @property
     def kind(self) -> Kind:
@@ -90,13 +91,18 @@ class GradientReader:
             return Prepared(self._dense(gradient, noise))
         if gradient.layout not in _SPARSE or is_distributed(param):
             raise StepwellError(f"{name} cannot take a gradient with layout {gradient.layout}")
-        gradient = gradient.detach().to_sparse_coo()
+        if gradient.layout != torch.sparse_coo or gradient.requires_grad:
+            gradient = gradient.detach().to_sparse_coo()
         if gradient.sparse_dim() == 0:
             return Prepared(self._dense(gradient.to_dense(), noise))
         try:
-            rows, values = distinct_rows(gradient)
+            rows, values = entries_of(gradient)
         except IndexError as error:
             raise IndexError(f"The sparse gradient of {name} is invalid: {error}") from None
+        as_they_are = reach is Reach.ENTRIES or (reach is Reach.ROWS and values.dim() == 2)
+        if as_they_are and noise is None and values.is_cpu:
+            return Prepared(values, rows, has_repeats=True)
+        rows, values = summed(rows, values)
         if noise is not None:
             values += self._draw(torch.empty_like(values), noise)
         if reach is Reach.ALL:

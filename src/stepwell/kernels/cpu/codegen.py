@@ -8,13 +8,15 @@ for each chunk, taken in runs from a counter that the threads share:
     write the chunk's sums
 
 A pass with a compact tensor or a grid has one more loop, over the chunk's rows, round that over
-elements. So has one with quantised tensors, and within each row one over blocks.
+elements. So has one with quantised tensors, and within each row one over blocks. Several passes
+over the rows of one compact tensor can share a kernel, and take turns on each few rows.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+import itertools
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -44,16 +46,25 @@ _WIDTH = 16
 # The hardware's prefetcher stops at each 4 KiB page; this reaches across.
 _PREFETCH_BYTES = 1024
 _PREFETCH_ROWS = 16
+_GROUP = 64  # scattered rows that are fetched together
 _PREFETCH_START = 256
 _CACHE_LINE = 64
 
 
 class PassWriter(Writer):
-    def __init__(self, sweep: Pass, dtypes: Sequence[torch.dtype]) -> None:
+    def __init__(
+        self, sweep: Pass, dtypes: Mapping[str, torch.dtype], first: PassWriter | None = None
+    ) -> None:
+        """`dtypes` is in the chunk table's order. `first` writes this pass after its own rows."""
         super().__init__([POINTER])
+        self._followers: list[PassWriter] = []
+        if first is not None:
+            self.arguments, self.builder = first.arguments, first.builder
+            first._followers.append(self)
         (self._block,) = self.arguments
         self._pass = sweep
-        self._dtypes = dict(zip(sweep.tensors, dtypes, strict=True))
+        self._columns = {name: len(Chunk) + column for column, name in enumerate(dtypes)}
+        self._dtypes = dict(dtypes)
         self._dtypes |= dict.fromkeys(sweep.quantised, torch.float32)  # as staged
         self._precision = IN_MEMORY[compute_dtype([self._dtypes[name] for name in sweep.swept])]
         # The tensors with one value for a whole row of the pass.
@@ -61,30 +72,20 @@ class PassWriter(Writer):
         self._broadcast = {
             name for name in sweep.swept if wide_rows and not sweep.extent_of(name).varies_along(-1)
         }
+        self._staging = Staging(self, sweep)
 
     def write(self) -> None:
-        builder = self.builder
-        self._staging = Staging(self, self._pass)
         self._prologue()
         count = self.word(self._block, Block.CHUNK_COUNT)
         at_once = self.word(self._block, Block.CHUNKS_AT_ONCE)
-        take, work, done = (builder.append_basic_block() for _ in range(3))
-        builder.branch(take)
 
-        builder.position_at_end(take)
-        next_chunk = self.at(self._block, Block.NEXT_CHUNK, I64)
-        first = builder.atomic_rmw("add", next_chunk, at_once, "monotonic")
-        builder.cbranch(builder.icmp_signed("<", first, count), work, done)
+        def run(first: Any, stop: Any) -> None:
+            self.each(first, stop, lambda turn: self._take_turn(turn, count, stop))
 
-        builder.position_at_end(work)
-        stop = self.smaller(builder.add(first, at_once), count)
-        self.loop(first, stop, 1, [], lambda turn, _: self._take_turn(turn, count, stop))
-        builder.branch(take)
+        self.share(self.at(self._block, Block.NEXT_CHUNK, I64), count, at_once, run)
+        self.builder.ret_void()
 
-        builder.position_at_end(done)
-        builder.ret_void()
-
-    def _take_turn(self, turn: Any, count: Any, stop: Any) -> list[Any]:
+    def _take_turn(self, turn: Any, count: Any, stop: Any) -> None:
         """Run one chunk of a run that ends before turn `stop`."""
         builder, sweep = self.builder, self._pass
         addresses = self.pointer(self._block, Block.ADDRESSES)
@@ -92,7 +93,7 @@ class PassWriter(Writer):
         def chunk_at(turn: Any) -> tuple[Any, Any]:
             # Sums go backwards, so that the update starts with what is still in the cache.
             index = builder.sub(builder.sub(count, I64(1)), turn) if sweep.sums else turn
-            row = builder.mul(index, I64(len(Chunk) + len(sweep.tensors)))
+            row = builder.mul(index, I64(len(Chunk) + len(self._columns)))
             return index, self.at(self.pointer(self._block, Block.CHUNKS), row, I64)
 
         following = builder.add(turn, I64(1))
@@ -108,24 +109,24 @@ class PassWriter(Writer):
         with builder.if_then(builder.icmp_signed("==" if sweep.idle else "!=", gate, I64(ABSENT))):
             for column, total in enumerate(self._run_chunk(chunk)):
                 builder.store(total, self.at(sums, column, F64))
-        return []
 
     def _prefetch_starts(self, addresses: Any, chunk: Any) -> None:
         """Fetch the beginning of each of a chunk's tensors, which no loop's prefetching covers."""
-        for column, name in enumerate(self._pass.tensors):
-            base = self.pointer(addresses, self.word(chunk, len(Chunk) + column))
+        for name, column in self._columns.items():
+            base = self.pointer(addresses, self.word(chunk, column))
             for offset in range(0, _PREFETCH_START if name in self._pass.swept else 1, _CACHE_LINE):
                 prefetch(self.builder, self.at(base, offset, I8))
 
     def _prologue(self) -> None:
         """Runs once in each thread."""
 
-    def _run_chunk(self, chunk: Any) -> list[Any]:
-        builder = self.builder
+    def _begin_chunk(self, chunk: Any) -> dict[str, Any]:
+        """Compute what holds for the whole chunk, and return where each tensor begins."""
+        builder, grid = self.builder, self._pass.grid
         addresses = self.pointer(self._block, Block.ADDRESSES)
         bases = {
-            name: self.pointer(addresses, self.word(chunk, len(Chunk) + column))
-            for column, name in enumerate(self._pass.tensors)
+            name: self.pointer(addresses, self.word(chunk, self._columns[name]))
+            for name in self._pass.tensors
         }
         per_tensor = self._per_tensor_values(chunk, bases)
         self._lanes = [Lanes(builder, width, self._precision) for width in (_WIDTH, 1)]
@@ -133,9 +134,17 @@ class PassWriter(Writer):
             {position: lanes.spread(value) for position, value in per_tensor.items()}
             for lanes in self._lanes
         ]
-        totals = self._zeros(len(self._pass.sums))
         self._key = None if self._pass.key is None else per_tensor[self._pass.key]
         self._width, self._height = (self.word(chunk, n) for n in (Chunk.ROW_WIDTH, Chunk.HEIGHT))
+        if grid and not grid.domain.varies_along(-1):
+            self._width = I64(1)
+        if self._pass.compact:
+            self._rows = self.pointer(addresses, self.word(chunk, Chunk.ROWS))
+        return bases
+
+    def _run_chunk(self, chunk: Any) -> list[Any]:
+        bases = self._begin_chunk(chunk)
+        totals = self._zeros(len(self._pass.sums))
         if self._pass.compact or self._pass.grid:
             return self._added_up(self._run_rows(chunk, bases, totals))
         start, stop = self.word(chunk, Chunk.START), self.word(chunk, Chunk.STOP)
@@ -177,19 +186,51 @@ class PassWriter(Writer):
         builder = self.builder
         start, stop = self.word(chunk, Chunk.START), self.word(chunk, Chunk.STOP)
         last = builder.sub(stop, I64(1))
-        rows = self.pointer(
-            self.pointer(self._block, Block.ADDRESSES), self.word(chunk, Chunk.ROWS)
-        )
+        if not self._pass.compact:
+            return self.loop(start, stop, 1, totals, functools.partial(self._visit, bases, last))
+        passes = {self: bases} | {each: each._begin_chunk(chunk) for each in self._followers}
 
-        def number(index: Any) -> Any:
-            return self.word(rows, index) if self._pass.compact else index
+        # Each scattered row waits for the page tables. A loop that only fetches overlaps more of
+        # those waits than one that also computes.
+        def fetch(index: Any) -> None:
+            places: dict[str, list[Any]] = {}
+            for writer, bases in passes.items():
+                places = writer._scattered_places(bases, index) | places
+            for place in itertools.chain(*places.values()):
+                prefetch(builder, place)
 
-        def run_row(index: Any, totals: list[Any]) -> list[Any]:
-            later = self.smaller(builder.add(index, I64(_PREFETCH_ROWS)), last)
-            here, ahead = (self._row(bases, at, number(at)) for at in (index, later))
-            return self._run_row(here, ahead, builder.mul(number(index), self._width), totals)
+        def run_group(first: Any, totals: list[Any]) -> list[Any]:
+            end, beyond = (self.smaller(builder.add(first, I64(n * _GROUP)), stop) for n in (1, 2))
+            is_first = builder.icmp_signed("==", first, start)
+            self.each(builder.select(is_first, first, end), beyond, fetch)
+            for writer, bases in passes.items():
+                visit = functools.partial(writer._visit, bases, last)
+                totals = self.loop(first, end, 1, totals, visit)
+            return totals
 
-        return self.loop(start, stop, 1, totals, run_row)
+        return self.loop(start, stop, _GROUP, totals, run_group)
+
+    def _visit(self, bases: dict[str, Any], last: Any, index: Any, totals: list[Any]) -> list[Any]:
+        """Run the pass's row `index`, while fetching a later one."""
+        later = self.smaller(self.builder.add(index, I64(_PREFETCH_ROWS)), last)
+        here, ahead = (self._row(bases, at, self._number(at)) for at in (index, later))
+        first = self.builder.mul(self._number(index), self._width)
+        return self._run_row(here, ahead, first, totals)
+
+    def _number(self, index: Any) -> Any:
+        return self.word(self._rows, index) if self._pass.compact else index
+
+    def _scattered_places(self, bases: dict[str, Any], index: Any) -> dict[str, list[Any]]:
+        """The first two cache lines of a row, in each tensor that has all the rows."""
+        sweep, starts, places = self._pass, self._row(bases, index, self._number(index)), {}
+        for name in itertools.filterfalse(sweep.is_packed, sweep.swept):
+            places[name] = [starts[name]]
+            if sweep.extent_of(name).varies_along(-1) and name not in sweep.quantised:
+                reach = self.smaller(
+                    self._width, I64(2 * _CACHE_LINE // self._dtypes[name].itemsize)
+                )
+                places[name].append(self._element(name, starts, self.builder.sub(reach, I64(1))))
+        return places
 
     def _run_row(
         self, here: dict[str, Any], ahead: dict[str, Any], first: Any, totals: list[Any]

@@ -50,9 +50,13 @@ def target() -> Target:
 
 
 @functools.cache
-def kernel_for(sweep: Pass, dtypes: tuple[torch.dtype, ...]) -> Kernel:
-    """The kernel of a pass whose tensors have these dtypes."""
-    writer = _WRITERS[sweep.grid.summed if sweep.grid else None](sweep, dtypes)
+def kernel_for(sweeps: tuple[Pass, ...], dtypes: tuple[tuple[str, torch.dtype], ...]) -> Kernel:
+    """The kernel of a pass, or of several that go through the same rows, for these tensors."""
+    writer = None
+    for each in sweeps:
+        made = _WRITERS[each.grid.summed if each.grid else None](each, dict(dtypes), writer)
+        writer = writer or made
+    assert writer is not None
     writer.write()
     return as_kernel(writer.source())
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -14,8 +15,9 @@ from stepwell.errors import StepwellError
 from stepwell.kernels import layout
 from stepwell.kernels.cpu import compiler, threads
 from stepwell.kernels.cpu.abi import STRIP, Block, Chunk
+from stepwell.kernels.extent import Extent
 from stepwell.kernels.job import Job, Operands, Tables, walks_in_lockstep
-from stepwell.kernels.program import Pass
+from stepwell.kernels.program import Pass, Program
 
 # Sums are taken per chunk, so this size, and never the number of threads, decides their bits.
 _CHUNK_ELEMENTS = 1 << 15
@@ -39,34 +41,50 @@ def can_run(job: Job, operands: Operands) -> bool:
     return not has_float16 or compiler.target().converts_float16
 
 
+def joined_passes(program: Program) -> list[tuple[Pass, ...]]:
+    """The passes of each launch, which is due at the stage of its last one.
+
+    Neighbours that store only to the row that they are on can take each row together.
+    """
+
+    def keeps_to_its_row(each: Pass) -> bool:
+        return bool(each.compact) and not (each.sums or each.idle or program.couples_rows)
+
+    joined: list[tuple[Pass, ...]] = []
+    for together, passes in itertools.groupby(program.passes, keeps_to_its_row):
+        run = tuple(passes)
+        joined += [run] if together else [(each,) for each in run]
+    return joined
+
+
 class CpuLaunch:
-    """A compiled pass with the table of chunks that it works through."""
+    """Compiled passes with the table of chunks that they work through."""
 
     backend = "cpu"
 
     def __init__(
         self,
-        sweep: Pass,
+        sweeps: tuple[Pass, ...],
         dtypes: Mapping[str, torch.dtype],
         jobs: Mapping[int, Job],
         sizes: Sequence[int],
         tables: Tables,
     ) -> None:
-        self._kernel = compiler.kernel_for(sweep, tuple(dtypes[name] for name in sweep.tensors))
+        names = dict.fromkeys(name for each in sweeps for name in each.tensors)
+        self._kernel = compiler.kernel_for(sweeps, tuple((name, dtypes[name]) for name in names))
+        sweep = max(sweeps, key=lambda each: each.grid.domain if each.grid else Extent.ELEMENT)
         self._tables, self._grid = tables, sweep.grid
         self._gates = [job.gate for job in jobs.values()] if sweep.compact else None
         self._sum_count = len(sweep.sums)
         self._cells = _cells(list(jobs), [column for column, _ in sweep.sums])
 
-        rows = self._jobs = np.zeros((len(jobs), len(Chunk) + len(sweep.tensors)), np.int64)
+        rows = self._jobs = np.zeros((len(jobs), len(Chunk) + len(names)), np.int64)
         rows[:, Chunk.GATE] = [job.gate for job in jobs.values()]
         rows[:, Chunk.ROWS] = [job.rows for job in jobs.values()]
         rows[:, Chunk.ROW_WIDTH] = [job.block_row for job in jobs.values()]
         rows[:, Chunk.SETTINGS] = _addresses(tables.settings, [j.settings for j in jobs.values()])
         rows[:, Chunk.SQUARED_NORMS] = _addresses(tables.squared_norms, list(jobs))
-        rows[:, len(Chunk) :] = [
-            [job.operands[name] for name in sweep.tensors] for job in jobs.values()
-        ]
+        rows[:, len(Chunk) :] = [[job.operands[name] for name in names] for job in jobs.values()]
         self._block = np.zeros(len(Block), np.int64)
         self._block[Block.ADDRESSES] = tables.addresses.ctypes.data
         self._block[Block.GLOBAL_SQUARED_NORM] = tables.global_squared_norm.ctypes.data

@@ -46,35 +46,34 @@ class ColumnTotalsWriter(PassWriter):
         builder, single = self.builder, self._lanes[-1]
         strips = builder.udiv(builder.add(self._width, I64(STRIP - 1)), I64(STRIP))
 
-        def run_strip(strip: Any, _: list[Any]) -> list[Any]:
+        def run_strip(strip: Any) -> None:
             top = builder.mul(builder.udiv(strip, strips), self._height)
             start = self._start = builder.mul(builder.urem(strip, strips), I64(STRIP))
             stop = self.smaller(builder.add(start, I64(STRIP)), self._width)
 
-            def clear(column: Any, _: list[Any]) -> list[Any]:
+            def clear(column: Any) -> None:
                 for name in self._sums:
                     builder.store(F64(0), self._sum(name, column))
-                return []
 
-            def add_row(row: Any, _: list[Any]) -> list[Any]:
+            def add_row(row: Any) -> None:
                 later = builder.add(row, I64(_PREFETCH_ROWS))
                 here, ahead = (self._row(bases, at, at) for at in (row, later))
-                return self._run_span(here, ahead, I64(0), start, stop, [])
+                self._run_span(here, ahead, I64(0), start, stop, [])
 
-            def store(column: Any, _: list[Any]) -> list[Any]:
+            def store(column: Any) -> None:
                 for name in self._sums:
                     total = single.from_float64(builder.load(self._sum(name, column), typ=F64))
                     place = self._element(name, bases, builder.add(first_total, column))
                     single.store(total, place, self._dtypes[name])
-                return []
 
             first_total = builder.mul(builder.udiv(strip, strips), self._width)
-            self.loop(start, stop, 1, [], clear)
-            self.loop(top, builder.add(top, self._height), 1, [], add_row)
-            return self.loop(start, stop, 1, [], store)
+            self.each(start, stop, clear)
+            self.each(top, builder.add(top, self._height), add_row)
+            self.each(start, stop, store)
 
         start, stop = self.word(chunk, Chunk.START), self.word(chunk, Chunk.STOP)
-        return self.loop(start, stop, 1, [], run_strip)
+        self.each(start, stop, run_strip)
+        return []
 
     def _places(self, bases: dict[str, Any], index: Any) -> dict[str, Any]:
         sums = {name: self._sum(name, index) for name in self._sums}

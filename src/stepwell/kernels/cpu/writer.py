@@ -50,6 +50,32 @@ class Writer:
         builder.position_at_end(after)
         return carried
 
+    def each(self, start: Any, stop: Any, body: Callable[[Any], Any], step: int = 1) -> None:
+        """A loop that carries nothing from turn to turn."""
+
+        def turn(index: Any, carried: list[Any]) -> list[Any]:
+            body(index)
+            return carried
+
+        self.loop(start, stop, step, [], turn)
+
+    def share(
+        self, counter: Any, count: Any, at_once: Any, body: Callable[[Any, Any], None]
+    ) -> None:
+        """`body(first, stop)` for runs of `range(count)`, which threads draw from a counter."""
+        builder = self.builder
+        take, work, done = (builder.append_basic_block() for _ in range(3))
+        builder.branch(take)
+
+        builder.position_at_end(take)
+        first = builder.atomic_rmw("add", counter, at_once, "monotonic")
+        builder.cbranch(builder.icmp_signed("<", first, count), work, done)
+
+        builder.position_at_end(work)
+        body(first, self.smaller(builder.add(first, at_once), count))
+        builder.branch(take)
+        builder.position_at_end(done)
+
     def on_stack(self, kind: Any) -> Any:
         """Room for a value of this type, on a cache line of its own."""
         room = self.builder.alloca(kind)
