@@ -34,6 +34,7 @@ def families():
     sources = {
         path.stem: path.read_text("utf-8") for path in Path(_ops.__file__).parent.glob("*.py")
     }
+    del sources["table"]  # whose docstring registers an op when its example is run
     found = defaultdict(list)
     for name, op in sorted(table().items()):
         module = getattr(op.function, "__module__", None) or "torch"

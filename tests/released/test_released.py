@@ -3,6 +3,7 @@ import json
 import tarfile
 import warnings
 
+import numpy as np
 import pytest
 import torch.distributed as dist
 
@@ -61,6 +62,8 @@ def roughly(value):
 
 @pytest.mark.parametrize("name", objects.CASES)
 def test_a_pickled_object_loads_and_goes_on(name, pickles):
+    if np.__version__ < "2" and b"numpy.random" in (pickles / f"{name}.pickle").read_bytes():
+        pytest.skip("NumPy 1 cannot load the generators that NumPy 2 has pickled")
     with contextlib.chdir(pickles), open(f"{name}.pickle", "rb") as file:
         actual = objects.outcome(name, objects.Unpickler(file).load())
     expected = json.loads((pickles / f"{name}.json").read_text())

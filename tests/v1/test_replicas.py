@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from stepwell import v1
+from stepwell._compat.sparse import coo_tensor
 from stepwell.errors import StepwellError
 from stepwell.v1._sessions.connection import has_servers
 from tests.distributed import servers
@@ -98,7 +99,7 @@ def aggregated(workers):
         setter = v1.replica_device_setter(cluster=cluster)
         with setter.connect(master, variables, optimizer, is_chief=rank == 0, timeout=30):
             for rows, values in given[rank::workers]:
-                sparse = torch.sparse_coo_tensor([rows], values, [3], check_invariants=True)
+                sparse = coo_tensor(torch.tensor([rows]), torch.tensor(values), [3], check=True)
                 gradients = [sparse, torch.tensor(values)]
                 optimizer.apply_gradients(zip(gradients, variables.values(), strict=True), step)
         return {name: (-value).tolist() for name, value in variables.items()}, int(step)
