@@ -120,7 +120,10 @@ def clip_by_value(tensor: Tensor, low: float | Tensor, high: float | Tensor) -> 
     lowest, highest = _bound("low", low, entries), _bound("high", high, entries)
     if not isinstance(low, Tensor) and not isinstance(high, Tensor) and low > high:
         raise ValueError(f"the lower bound must not exceed the upper, got {low!r} and {high!r}")
-    return entries.rebuilt(entries.values.clamp(max=highest).clamp(min=lowest))
+    # Not `clamp`, which from torch 2.14 on passes only half the gradient of a value on a bound.
+    values = entries.values
+    values = torch.where((values <= highest) | values.isnan(), values, highest)
+    return entries.rebuilt(torch.where((values >= lowest) | values.isnan(), values, lowest))
 
 
 def _bound(name: str, bound: float | Tensor, entries: Entries) -> Tensor:
