@@ -2,6 +2,7 @@ import errno
 import json
 import os
 import shutil
+import sys
 from unittest import mock
 
 import google_crc32c
@@ -43,6 +44,9 @@ def test_a_damaged_checkpoint_is_set_aside_and_the_one_before_is_used(tmp_path, 
     save(tmp_path, 2, 3, keep=1)
     assert names(tmp_path) == ["damaged-step-00000002", "step-00000003"]
     assert read_image(tmp_path / "damaged-step-00000002") == remains
+
+
+DEEP = 700 if sys.version_info < (3, 12) else 1200  # too deep for our decoder, but not for json
 
 
 def test_one_step_can_be_set_aside_twice(tmp_path):
@@ -193,7 +197,7 @@ def test_a_deep_manifest_is_refused(tmp_path):
     "value",
     [
         "[" * 10**5 + "]" * 10**5,
-        "[" * 700 + "]" * 700,
+        "[" * DEEP + "]" * DEEP,
         "Infinity",
         '{"deque": {"items": [], "maxlen": 1%s}}' % ("0" * 30),
         '{"device": "%s"}' % ("x" * 10**6),

@@ -172,7 +172,7 @@ def says(reason):
     def once():
         with pytest.warns(UserWarning, match=reason) as caught:
             yield
-        assert len(caught) == 1
+        assert len([each for each in caught if "use of fork()" not in str(each.message)]) == 1
 
     return once()
 

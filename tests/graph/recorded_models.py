@@ -1,14 +1,12 @@
 """Opens the folders that `record_estimators` and `record_saved_models` made with TensorFlow."""
 
-import atexit
 import functools
 import tarfile
-import tempfile
-from pathlib import Path
 
 import numpy as np
 import torch
 
+from tests.helpers import lasting_folder
 from tests.oracle import ANSWERS
 
 ESTIMATORS = [
@@ -24,11 +22,10 @@ SAVED_MODELS = [
 
 @functools.cache
 def _unpacked(archive_name):
-    folder = tempfile.TemporaryDirectory(prefix="stepwell-models-")
+    folder = lasting_folder("stepwell-models-")
     with tarfile.open(ANSWERS / f"{archive_name}.tar.xz") as archive:
-        archive.extractall(folder.name, filter="data")
-    atexit.register(folder.cleanup)
-    return Path(folder.name)
+        archive.extractall(folder, filter="data")
+    return folder
 
 
 def estimator(case):

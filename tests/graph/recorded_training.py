@@ -1,26 +1,23 @@
 """Opens the runs of tests/oracle/record_graph_training.py, and trains them as TensorFlow did."""
 
-import atexit
 import functools
 import json
 import tarfile
-import tempfile
-from pathlib import Path
 
 import torch
 
 import stepwell as sw
+from tests.helpers import lasting_folder
 from tests.oracle import ANSWERS
 from tests.oracle.graph_training_inputs import batch
 
 
 @functools.cache
 def _unpacked():
-    folder = tempfile.TemporaryDirectory(prefix="stepwell-graphs-")
+    folder = lasting_folder("stepwell-graphs-")
     with tarfile.open(ANSWERS / "graph_training.tar.xz") as archive:
-        archive.extractall(folder.name, filter="data")
-    atexit.register(folder.cleanup)
-    return Path(folder.name)
+        archive.extractall(folder, filter="data")
+    return folder
 
 
 def prefix(name):

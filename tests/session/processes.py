@@ -21,6 +21,7 @@ def _main(function, args, result, where):
     multiprocessing.set_start_method("fork", force=True)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     warnings.simplefilter("error")
+    warnings.filterwarnings("ignore", "Guards may run slower|.*_set_pg_timeout` is deprecated")
     torch.set_num_threads(1)
     with device.running_on(where):
         torch.save(function(*args), result)
